@@ -1,0 +1,17 @@
+"""The one error that users see without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(Exception):
+    """Something that the user can mend. The message names the place, the cause and the mend."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest known one, or else all of them."""
+    choices = {choice.lower(): choice for choice in known}
+    nearest = difflib.get_close_matches(word.lower(), choices, n=1)
+    if nearest:
+        return f"did you mean {choices[nearest[0]]}?"
+    return f"choose from {', '.join(choices.values())}"

@@ -1,0 +1,1 @@
+"""What things are: models, layouts, runs, systems, configs and the run table."""

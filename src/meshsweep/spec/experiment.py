@@ -1,0 +1,172 @@
+"""One experiment of a config: the axes to sweep, and how each run is measured."""
+
+import re
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
+
+from meshsweep.errors import InputError
+from meshsweep.spec.axes import Count, CountAxis, Counts, Index, IndexAxis, OneOrMore, Positive
+from meshsweep.spec.job import Training
+from meshsweep.spec.layout import Attention, CpMode, PpSchedule, Recompute, TpMode
+from meshsweep.spec.model import Dtype
+from meshsweep.spec.model_source import InlineModel, Model, find_model
+from meshsweep.spec.run import Run
+from meshsweep.spec.validation import KeyProblem, Section, shown
+
+
+def _find_model(given: Any, info: ValidationInfo) -> Model:
+    try:
+        return find_model(given, info.context or Path())
+    except InputError as error:
+        raise ValueError(str(error)) from None
+
+
+def _parse_limit(given: Any) -> str:
+    text = str(given).replace(" ", "") if isinstance(given, int | str) else ""
+    if not re.fullmatch(r"0*[1-9]\d*|\d*:\d*", text):
+        raise ValueError(f"expected a number of runs or a slice such as 10:20, not {shown(given)}")
+    return text
+
+
+ModelChoice = Annotated[
+    Model,
+    PlainValidator(_find_model, json_schema_input_type=str | InlineModel),
+    PlainSerializer(lambda model: {"name": model.name or None, **asdict(model.shape)}),
+]
+
+
+class Profiler(Section):
+    """What the PyTorch profiler records."""
+
+    steps: Count | None = None
+    """How many of the last steps are profiled. By default 2, or 1 in a run of under 6 steps."""
+    ranks: OneOrMore[Index] = (0,)
+    """The ranks that write a trace. Those that a run does not have are ignored."""
+
+
+def _parse_profiler(given: Any) -> Any:
+    return {} if given is True else None if given is False else given
+
+
+class Experiment(Section):
+    """A set of runs."""
+
+    model: OneOrMore[ModelChoice]
+    """A preset, the path of a Hugging Face `config.json` or of its folder, a hub id, or a shape."""
+    trainer: str = "native"
+    """`native`, `nanotron`, `megatron`, `torchtitan`, `command`, or one that a plug-in adds."""
+    trainer_options: dict[str, Any] = Field(default_factory=dict)
+    """Settings of that trainer."""
+    gpus: CountAxis | None = None
+    """GPU counts. Without it they follow from `nnodes`, or from `dp`, `tp` and `pp`."""
+    nnodes: CountAxis | None = None
+    """Node counts to keep. Without `gpus`, each stands for that many whole nodes."""
+    seq_len: CountAxis
+    """Tokens in a sample."""
+    global_batch_tokens: CountAxis | None = None
+    """Tokens in a step, over all replicas."""
+    global_batch_size: CountAxis | None = None
+    """Samples in a step, in place of `global_batch_tokens`."""
+    vocab_size: CountAxis | None = None
+    """Replaces the model's vocabulary size."""
+    dtype: OneOrMore[Dtype] | None = None
+    """By default `bf16` on a GPU and `fp32` on CPU."""
+    dp: CountAxis | None = None
+    """Data-parallel replicas. By default, what the other axes leave."""
+    tp: CountAxis | None = None
+    """Tensor-parallel degree. By default, every valid value within a node."""
+    pp: CountAxis | None = None
+    """Pipeline stages. By default, every valid value."""
+    cp: CountAxis = Counts((1,))
+    """Context-parallel degree."""
+    micro_batch_size: CountAxis | None = None
+    """Samples in one forward pass. By default, every valid power of two."""
+    batch_accumulation_per_replica: CountAxis | None = None
+    """Micro-batches in a step. By default, what the global batch needs."""
+    zero_stage: IndexAxis = Counts((0,))
+    """0 replicates the optimizer state, 1 shards it, 2 also the gradients, 3 also the weights."""
+    tp_mode: OneOrMore[TpMode] = ("reduce_scatter",)
+    """`reduce_scatter` is sequence parallelism."""
+    cp_mode: OneOrMore[CpMode] = ("ulysses",)
+    """How context-parallel ranks exchange the sequence."""
+    pp_schedule: OneOrMore[PpSchedule] = ("1f1b",)
+    """The order of a pipeline's passes."""
+    virtual_stages: CountAxis = Counts((1,))
+    """Stages on each rank of an interleaved pipeline."""
+    recompute: OneOrMore[Recompute] = ("none",)
+    """Which activations are recomputed in the backward pass."""
+    attention: OneOrMore[Attention] = ("flash",)
+    """The attention kernel."""
+    fused_loss: OneOrMore[bool] = (False,)
+    """Whether cross-entropy is one fused kernel."""
+    tp_within_node: bool | None = None
+    """Leaves out layouts whose TP group spans nodes. By default on, unless `tp` lists its values."""
+    limit: Annotated[str, BeforeValidator(_parse_limit, json_schema_input_type=int | str)] | None = None
+    """Keeps the first N runs, or the slice `a:b` (from 0, without b), in the order of `meshsweep plan`."""
+    steps: Count = 10
+    """Steps in a run, the warm-up and profiled ones included."""
+    warmup_steps: Count | None = None
+    """First steps that are not timed. By default a third of `steps`, from 1 to 3."""
+    profiler: Annotated[Profiler | None, BeforeValidator(_parse_profiler, json_schema_input_type=bool | Profiler)] = (
+        None
+    )
+    """`true`, or a mapping of the keys below."""
+    seed: Index = 0
+    """Fixes the weights and the data, which are the same under every layout."""
+    learning_rate: Positive = 3e-4
+    """Of AdamW."""
+    grad_clip: Positive = 1.0
+    """The largest gradient norm."""
+    fallback: bool = True
+    """After a run is out of device memory, tries the same global batch with less memory."""
+    verify: bool = False
+    """Compares every layout's losses and gradient norms with those of a reference layout."""
+
+    @property
+    def kept(self) -> slice:
+        start, _, stop = (self.limit or "").rpartition(":")
+        return slice(int(start or 0), int(stop) if stop else None)
+
+    @property
+    def _warmup_steps(self) -> int:
+        return self.warmup_steps or min(3, max(1, self.steps // 3))
+
+    @property
+    def _profiled_steps(self) -> int:
+        return (self.profiler.steps or (2 if self.steps >= 6 else 1)) if self.profiler else 0
+
+    def training(self, run: Run) -> Training:
+        ranks = sorted({rank for rank in self.profiler.ranks if rank < run.layout.gpus}) or [0] if self.profiler else []
+        return Training(
+            run=run,
+            steps=self.steps,
+            warmup_steps=self._warmup_steps,
+            profiled_steps=self._profiled_steps,
+            profiled_ranks=tuple(ranks),
+            seed=self.seed,
+            learning_rate=self.learning_rate,
+            grad_clip=self.grad_clip,
+            options=self.trainer_options or None,
+        )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Experiment":
+        if not (self.gpus or self.nnodes or self.dp):
+            raise KeyProblem("gpus", "missing; give gpus, nnodes or dp")
+        if self.global_batch_tokens and self.global_batch_size:
+            raise KeyProblem("global_batch_size", "global_batch_tokens is given too; keep one of them")
+        has_batch = self.global_batch_tokens or self.global_batch_size
+        if not has_batch and not (self.batch_accumulation_per_replica and self.micro_batch_size):
+            raise KeyProblem(
+                "global_batch_tokens",
+                "missing; give it, or global_batch_size, or both micro_batch_size and batch_accumulation_per_replica",
+            )
+        if max(self.zero_stage.among(range(4)), default=4) > 3:
+            raise KeyProblem("zero_stage", "expected stages from 0 to 3")
+        untimed = self._warmup_steps + self._profiled_steps
+        if self.steps <= untimed:
+            raise KeyProblem("steps", f"warm-up and profiling leave no step to time; give at least {untimed + 1}")
+        return self

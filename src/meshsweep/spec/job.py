@@ -1,0 +1,112 @@
+"""A job: one timed piece of work, as its `config.yaml` describes it. The worker reads nothing else."""
+
+import functools
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import yaml
+
+from meshsweep.files import digest
+from meshsweep.spec.model import Dtype
+from meshsweep.spec.records import FORMAT_VERSION, check_format, from_plain, off_default
+from meshsweep.spec.run import Run
+
+DeviceType = Literal["cpu", "cuda"]
+Collective = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "sendrecv"]
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: DeviceType
+    gpus: int
+    nnodes: int = 1
+    gpu_model: str = ""
+    memory_gib: float | None = None  # the limit to enforce on a CPU rank
+    threads: int = 1  # of a CPU rank
+
+    @property
+    def gpus_per_node(self) -> int:
+        return self.gpus // self.nnodes
+
+
+@dataclass(frozen=True)
+class Training:
+    run: Run
+    steps: int
+    warmup_steps: int
+    profiled_steps: int = 0
+    profiled_ranks: tuple[int, ...] = ()
+    seed: int = 0
+    learning_rate: float = 3e-4
+    grad_clip: float = 1.0
+    options: dict[str, Any] | None = None  # the experiment's `trainer_options`
+
+    def phase(self, step: int) -> str:
+        """Steps count from 1. Only the timed ones enter a run's step time."""
+        if step <= self.warmup_steps:
+            return "warmup"
+        return "profiled" if step > self.steps - self.profiled_steps else "timed"
+
+
+@dataclass(frozen=True)
+class NetworkScan:
+    collectives: tuple[Collective, ...]
+    sizes_bytes: tuple[int, ...]
+    iterations: int
+    warmup_iterations: int
+
+
+@dataclass(frozen=True)
+class Matmul:
+    dtype: Dtype
+
+
+@dataclass(frozen=True)
+class Program:
+    """Another program that does the job's work in place of the worker's own code."""
+
+    command: str  # for bash, in the job's folder
+    per: Literal["rank", "node"]
+    progress_pattern: str  # a line that matches shows that the job is not hung
+    files: dict[str, str] = field(default_factory=dict)  # written beside config.yaml
+
+
+@dataclass(frozen=True)
+class Job:
+    """Exactly one of `training`, `network` and `matmul` is set."""
+
+    placement: Placement
+    training: Training | None = None
+    network: NetworkScan | None = None
+    matmul: Matmul | None = None
+    program: Program | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    unset_env: tuple[str, ...] = ()
+    startup_timeout_s: float = 1800
+    hang_timeout_s: float = 600
+
+    @functools.cached_property
+    def key(self) -> str:
+        """A hash of the settings that could change the measurement. A job is run again only when it changes."""
+        settings = off_default(self)
+        # The program follows from the other settings; a release that words it better must not repeat the job.
+        for name in ("program", "startup_timeout_s", "hang_timeout_s"):
+            settings.pop(name, None)
+        settings["env"] = {name: value for name, value in self.env.items() if "DEBUG" not in name}
+        if self.training:
+            for label in ("experiment", "model"):
+                settings["training"]["run"].pop(label, None)
+        return digest(settings, 12)
+
+    def to_yaml(self) -> str:
+        plain = {name: value for name, value in asdict(self).items() if value is not None}
+        plain.get("program", {}).pop("files", None)
+        dumper = getattr(yaml, "CSafeDumper", yaml.SafeDumper)
+        return yaml.dump({"format_version": FORMAT_VERSION, **plain}, Dumper=dumper, sort_keys=False)
+
+    @staticmethod
+    def read(path: Path) -> "Job":
+        plain = yaml.safe_load(path.read_bytes())
+        check_format(plain, path)
+        return from_plain(Job, plain)

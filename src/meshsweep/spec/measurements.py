@@ -1,0 +1,46 @@
+"""The files that a worker writes, and their columns."""
+
+STEPS_FILE = "log_metrics.csv"
+STEP_COLUMNS: dict[str, type] = {
+    "step": int,
+    "phase": str,
+    "step_time_s": float,
+    "tok/s/gpu": float,
+    "loss": float,
+    "grad_norm": float,
+    "peak_memory_gib": float,
+}
+
+NETWORK_FILE = "network.csv"
+NETWORK_COLUMNS: dict[str, type] = {
+    "collective": str,
+    "ranks": int,
+    "bytes": int,
+    "time_us": float,
+    "algbw_gbs": float,
+    "busbw_gbs": float,
+    "wrong": int,
+    "scope": str,
+    "nnodes": int,
+}
+
+MATMUL_FILE = "matmul.csv"
+MATMUL_COLUMNS: dict[str, type] = {"dtype": str, "size": int, "time_us": float, "tflops": float}
+
+ENVIRONMENT_FILE = "environment.json"
+TRACE_FOLDER = "profiler"
+
+# Lines of the log that the worker writes for those who watch and judge it.
+PROGRESS_MARK = "meshsweep: step"
+FINISHED_MARK = "meshsweep: finished"
+HANG_MARK = "meshsweep: hang:"
+INTERRUPTED_MARK = "meshsweep: interrupted:"
+
+
+def bus_factor(collective: str, ranks: int) -> float:
+    """Bus bandwidth over algorithm bandwidth, as nccl-tests defines it."""
+    if collective == "all_reduce":
+        return 2 * (ranks - 1) / ranks
+    if collective in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
+        return (ranks - 1) / ranks
+    return 1.0

@@ -1,0 +1,31 @@
+"""Statuses of a run, and the causes of those that did not complete."""
+
+from dataclasses import dataclass
+
+STATUSES = ("init", "pending", "running", "completed", "oom", "timeout", "fail", "skipped")
+
+STATUS_OF_CAUSE = {
+    "device_oom": "oom",
+    "host_oom": "oom",
+    "time_limit": "timeout",
+    "hang": "timeout",
+    "collective_timeout": "timeout",
+    "node_failure": "fail",
+    "device_error": "fail",
+    "network_error": "fail",
+    "preempted": "fail",
+    "cancelled": "fail",
+    "rejected": "fail",
+    "error": "fail",
+}
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: str
+    cause: str = ""
+    evidence: str = ""
+
+    @staticmethod
+    def failure(cause: str, evidence: str) -> "Verdict":
+        return Verdict(STATUS_OF_CAUSE[cause], cause, evidence)

@@ -1,0 +1,80 @@
+"""The hardware that a sweep runs on."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from meshsweep.errors import InputError, suggestion
+from meshsweep.spec.axes import Count, Positive
+from meshsweep.spec.model import DTYPE_BYTES, Dtype
+from meshsweep.spec.validation import Section, shown, validate
+from meshsweep.spec.yaml_file import read_mapping
+
+PRESETS = Path(__file__).parent / "systems"
+_MAX_BASES = 8
+
+
+def _for_every_dtype(given: Any) -> Any:
+    return given if isinstance(given, Mapping) else dict.fromkeys(DTYPE_BYTES, given)
+
+
+class System(Section):
+    """The hardware."""
+
+    format_version: Literal[1] = 1
+    """The version of this format."""
+    base: str | None = None
+    """A preset or a YAML file whose values the other keys override."""
+    name: str = "local"
+    """The `system` column."""
+    device: Literal["cpu", "cuda", "auto"] = "auto"
+    """`cuda` also stands for ROCm. `auto` is `cuda` where the machine or the partition has GPUs."""
+    gpu_model: str = ""
+    """A word of the device's name, such as `H100`. On another device, `peak_tflops` is not used."""
+    gpus_per_node: Count | None = None
+    """On `cpu`, ranks a node. By default, what the machine or the partition has."""
+    memory_gib: Positive | None = None
+    """Memory of one device. On `cpu` it is enforced, so that running out can be rehearsed."""
+    threads_per_rank: Count = 1
+    """Cores that one `cpu` rank computes with."""
+    peak_tflops: Annotated[dict[Dtype, Positive], BeforeValidator(_for_every_dtype)] = Field(default_factory=dict)
+    """Dense matrix TFLOP/s of one device, by dtype. Where it is missing, a matrix multiply is measured."""
+
+    def nodes_for(self, gpus: int) -> int:
+        return -(-gpus // (self.gpus_per_node or gpus))
+
+    def described_peak_tflops(self, dtype: Dtype) -> float | None:
+        # A GPU's figure says nothing about the CPU ranks that rehearse its sweep.
+        return None if self.device == "cpu" and self.gpu_model else self.peak_tflops.get(dtype)
+
+
+def load_system(given: Any, folder: Path = Path()) -> System:
+    """From a preset's name, a file's path or a mapping."""
+    return validate(System, _flatten(given, folder, _MAX_BASES))
+
+
+def _flatten(given: Any, folder: Path, bases_left: int) -> dict[str, Any]:
+    if not bases_left:
+        raise InputError(f"more than {_MAX_BASES} levels of base; does a file name itself?")
+    if isinstance(given, str):
+        path = _find(given, folder)
+        own = read_mapping(path)
+        try:
+            validate(System, own)
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+        return _flatten({"name": path.stem, **own}, path.parent, bases_left - 1)
+    if not isinstance(given, Mapping):
+        raise InputError(f"expected a preset, a YAML file or a mapping, not {shown(given)}")
+    own = {key: value for key, value in given.items() if value is not None}
+    return _flatten(own["base"], folder, bases_left - 1) | own if "base" in own else own
+
+
+def _find(name: str, folder: Path) -> Path:
+    presets = {path.stem: path for path in sorted(PRESETS.glob("*.yaml"))}
+    for path in (presets.get(name.lower()), folder / name, Path(name).expanduser()):
+        if path and path.is_file():
+            return path
+    raise InputError(f"{name} is no preset and no file; {suggestion(name, presets)}")

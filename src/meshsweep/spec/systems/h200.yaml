@@ -1,0 +1,7 @@
+# NVIDIA H200 datasheet, SXM; dense rates, which are half of those quoted with sparsity.
+format_version: 1
+device: cuda
+gpu_model: H200
+gpus_per_node: 8
+memory_gib: 140
+peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67}
