@@ -1,0 +1,1 @@
+"""What runs on the devices. It needs only torch, PyYAML and the standard library."""

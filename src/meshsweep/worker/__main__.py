@@ -1,0 +1,3 @@
+from meshsweep.worker.node import main
+
+main()

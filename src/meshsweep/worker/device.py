@@ -1,0 +1,111 @@
+"""Every difference between a GPU and a CPU rank."""
+
+import contextlib
+import datetime
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.profiler import ProfilerActivity
+
+from meshsweep.files import GIB
+from meshsweep.spec.job import Placement
+from meshsweep.spec.model import Dtype
+from meshsweep.worker.memory import TensorMemory
+
+TORCH_DTYPES: dict[Dtype, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+class Device:
+    """A CPU rank. `Gpu` overrides what differs."""
+
+    activities: tuple[ProfilerActivity, ...] = (ProfilerActivity.CPU,)
+    matmul_sizes: tuple[int, ...] = (256, 512, 1024)
+
+    def __init__(self, torch_device: torch.device, limit_gib: float | None = None) -> None:
+        self.torch_device = torch_device
+        self._memory = TensorMemory(None if limit_gib is None else int(limit_gib * GIB))
+
+    def join_ranks(self, timeout: datetime.timedelta) -> None:
+        dist.init_process_group("gloo", timeout=timeout)
+
+    def synchronize(self) -> None:
+        """Waits for the work that was queued on the device."""
+
+    def barrier(self) -> None:
+        self.synchronize()
+        dist.barrier()
+        self.synchronize()
+
+    def counting_memory(self) -> contextlib.AbstractContextManager[Any]:
+        """Counts, and limits, tensor memory. On CPU this is slow, so timed steps stay outside."""
+        return self._memory
+
+    def peak_memory_bytes(self) -> int:
+        return self._memory.peak_bytes
+
+    def capacity_gib(self) -> float | None:
+        return self._memory.limit_bytes and self._memory.limit_bytes / GIB
+
+    def name(self) -> str:
+        cpuinfo = Path("/proc/cpuinfo")
+        model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
+        return model[1] if model else platform.machine()
+
+    def library_versions(self) -> dict[str, str]:
+        return {}
+
+
+class Gpu(Device):
+    activities = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
+    matmul_sizes = (2048, 4096, 8192)
+
+    def join_ranks(self, timeout: datetime.timedelta) -> None:
+        dist.init_process_group("nccl", timeout=timeout, device_id=self.torch_device)
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.torch_device)
+
+    def counting_memory(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def peak_memory_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated(self.torch_device)
+
+    def capacity_gib(self) -> float:
+        return float(torch.cuda.get_device_properties(self.torch_device).total_memory / GIB)
+
+    def name(self) -> str:
+        return torch.cuda.get_device_name(self.torch_device)
+
+    def library_versions(self) -> dict[str, str]:
+        versions = {
+            "cuda": torch.version.cuda,
+            "hip": torch.version.hip,
+            "nccl": ".".join(map(str, torch.cuda.nccl.version())),
+            "cudnn": torch.backends.cudnn.version(),
+        }
+        driver = Path("/sys/module/nvidia/version")
+        if driver.exists():
+            versions["driver"] = driver.read_text().strip()
+        return {name: str(version) for name, version in versions.items() if version}
+
+
+def open_device(placement: Placement, local_rank: int) -> Device:
+    if placement.device == "cpu":
+        torch.set_num_threads(placement.threads)
+        # Without a limit of its own, a model that is too large must still not take the host down.
+        host_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
+        share_gib = 0.8 * host_gib / int(os.environ["LOCAL_WORLD_SIZE"])
+        return Device(torch.device("cpu"), placement.memory_gib or share_gib)
+    if local_rank >= torch.cuda.device_count():
+        raise RuntimeError(
+            f"this node needs {placement.gpus_per_node} GPUs, but torch {torch.__version__} "
+            f"sees {torch.cuda.device_count()}"
+        )
+    torch.cuda.set_device(local_rank)
+    return Gpu(torch.device("cuda", local_rank))

@@ -1,0 +1,30 @@
+"""The life of one rank."""
+
+import datetime
+import importlib
+import os
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from meshsweep.spec.job import Job
+from meshsweep.worker.device import Device, open_device
+from meshsweep.worker.environment import record_environment
+
+
+def task_of(job: Job) -> Callable[[Job, Device], None]:
+    # Imported on demand, because the trainer's parts of torch take seconds to load.
+    name = "train" if job.training else "network" if job.network else "matmul"
+    task: Callable[[Job, Device], None] = importlib.import_module(f"meshsweep.worker.{name}").measure
+    return task
+
+
+def run_rank(job: Job) -> None:
+    device = open_device(job.placement, int(os.environ["LOCAL_RANK"]))
+    # Longer than the watch waits, so that a hang ends with every rank's stack in the log.
+    timeout_s = max(job.startup_timeout_s, job.hang_timeout_s) + 60
+    device.join_ranks(datetime.timedelta(seconds=timeout_s))
+    record_environment(job, device)
+    task_of(job)(job, device)
+    device.barrier()
+    dist.destroy_process_group()
