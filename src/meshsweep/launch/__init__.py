@@ -1,0 +1,1 @@
+"""Starting, watching and judging attempts, locally or under a scheduler."""

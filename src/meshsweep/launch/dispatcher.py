@@ -1,0 +1,211 @@
+"""Taking jobs from their first submission to their last verdict."""
+
+import bisect
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+
+from meshsweep.errors import InputError
+from meshsweep.files import write_json
+from meshsweep.launch.attempt import EXIT_FILE, LOG_FILE, VERDICT_FILE, Attempt, read_attempt, write_attempt
+from meshsweep.launch.backend import Rejected, Seen, Unavailable
+from meshsweep.launch.closing import INTERRUPTED, closed
+from meshsweep.launch.launcher import Launcher, Task
+from meshsweep.launch.node_faults import NodeFaults, blame
+from meshsweep.launch.places import open_backend
+from meshsweep.launch.retries import next_attempt
+from meshsweep.plan.pruning import MemoryProofs
+from meshsweep.spec.status import Verdict
+
+# A shared file system may show a job's last writes late, and a scheduler a submission that timed out.
+_SETTLE_S = 5.0
+_BACK_OFF_S = 30.0
+_CANCEL_WAIT_S = 15.0
+
+
+@dataclass(eq=False)
+class _Entry:
+    order: int
+    task: Task
+    attempt: Attempt
+    seen: Seen | None = None
+    gone_at: float | None = None
+    withdrawn_as: Verdict | None = None
+
+    def __lt__(self, other: "_Entry") -> bool:
+        return self.order < other.order
+
+
+class Dispatcher:
+    """Not thread-safe: one thread adds tasks and calls `turn`."""
+
+    def __init__(
+        self,
+        launcher: Launcher,
+        faults: NodeFaults,
+        proofs: MemoryProofs,
+        on_final: Callable[[Task, Verdict], None],
+        say: Callable[[str], None],
+    ) -> None:
+        self._launcher = launcher
+        self._backend = launcher.backend
+        self._faults = faults
+        self._proofs = proofs
+        self._on_final = on_final
+        self._say = say
+        self._waiting: list[_Entry] = []
+        self._open: list[_Entry] = []
+        self._next_poll = 0.0
+        self._next_submission = 0.0
+        self._has_submitted = False
+
+    def add(self, task: Task, order: int) -> None:
+        attempt = read_attempt(task.folder)
+        if attempt and attempt.is_open:
+            self._open.append(_Entry(order, task, attempt))
+        elif attempt and attempt.is_final and attempt.key == task.job.key:
+            self._finish(task, attempt)
+        else:
+            bisect.insort(self._waiting, _Entry(order, task, stage_afresh(self._launcher, task, attempt)))
+
+    def turn(self, should_stop: Callable[[], bool]) -> None:
+        if self._open and (not self._backend.has_queue or time.monotonic() >= self._next_poll):
+            self._next_poll = time.monotonic() + self._backend.cluster.poll_s
+            self._poll()
+        while self._waiting and time.monotonic() >= self._next_submission and not should_stop() and self._launch():
+            pass
+
+    def shut_down(self) -> None:
+        """Ends the open jobs. A later invocation runs them again."""
+        self._waiting.clear()
+        deadline = time.monotonic() + _CANCEL_WAIT_S
+        for entry in self._open:
+            entry.withdrawn_as = entry.withdrawn_as or INTERRUPTED
+        while self._open and time.monotonic() < deadline:
+            self._poll()
+            self._backend.news.wait(0.5)
+
+    def _launch(self) -> bool:
+        entry = self._waiting[0]
+        task = entry.task
+        if reason := self._hopeless(task):
+            self._finish(self._waiting.pop(0).task, replace(entry.attempt, verdict=Verdict("skipped", "", reason)))
+            return True
+        request = self._launcher.request(task, entry.attempt, self._faults.excluded())
+        if not self._backend.has_room(request, len(self._open)):
+            return False
+        self._waiting.pop(0)
+        try:
+            entry.attempt = self._launcher.submit(task, entry.attempt, request)
+        except Unavailable as error:
+            # It may have arrived all the same, which the next polls will show.
+            self._say(f"The scheduler takes no job just now: {error}")
+            self._next_submission = time.monotonic() + _BACK_OFF_S
+            entry.attempt = read_attempt(task.folder) or entry.attempt
+        except Rejected as error:
+            self._reject(entry, str(error))
+            return True
+        self._has_submitted = True
+        task.note(f"attempt {entry.attempt.number} submitted {entry.attempt.job_id}")
+        self._open.append(entry)
+        return True
+
+    def _reject(self, entry: _Entry, message: str) -> None:
+        write_attempt(entry.task.folder, entry.attempt, "init")
+        smallest = replace(self._launcher.request(entry.task, Attempt("")), nnodes=1)
+        self._backend.check([smallest, replace(smallest, gpus=min(1, smallest.gpus), cpus=0, memory_mib=0)])
+        if self._backend.name == "pbs" and not self._has_submitted and not self._open:
+            # PBS cannot be asked beforehand, and the first job is the smallest.
+            raise InputError(f"cluster: the first job could not be submitted. PBS says: {message}")
+        (entry.task.folder / LOG_FILE).write_text(message + "\n")
+        self._finish(entry.task, replace(entry.attempt, verdict=Verdict.failure("rejected", message)))
+
+    def _hopeless(self, task: Task) -> str:
+        return self._proofs.against(task.job.training.run) if task.job.training else ""
+
+    def _poll(self) -> None:
+        for scheduler in {entry.attempt.scheduler for entry in self._open}:
+            backend = (
+                self._backend if scheduler == self._backend.name else open_backend(scheduler, self._backend.cluster)
+            )
+            entries = [entry for entry in self._open if entry.attempt.scheduler == scheduler]
+            try:
+                seen = backend.poll([entry.attempt for entry in entries])
+            except Unavailable as error:
+                self._say(f"The scheduler does not answer: {error}")
+                continue
+            for entry in entries:
+                entry.seen = seen.get(entry.attempt.token)
+                if (not entry.seen or entry.seen.ending) and self._has_settled(entry, backend.has_queue):
+                    self._close(entry)
+            unwanted = [entry.seen for entry in entries if entry in self._open and self._is_unwanted(entry)]
+            backend.cancel([job.job_id for job in unwanted if job])
+
+    def _has_settled(self, entry: _Entry, has_queue: bool) -> bool:
+        entry.gone_at = entry.gone_at or time.monotonic()
+        exit_file = entry.task.folder / EXIT_FILE
+        is_complete = exit_file.exists() and "code=" in exit_file.read_text()
+        return not has_queue or is_complete or bool(entry.withdrawn_as) or time.monotonic() - entry.gone_at > _SETTLE_S
+
+    def _is_unwanted(self, entry: _Entry) -> bool:
+        job, max_wait_min = entry.seen, self._backend.cluster.max_wait
+        if not job or job.ending:
+            return False
+        if entry.attempt.key != entry.task.job.key:
+            entry.withdrawn_as = INTERRUPTED
+        elif job.is_waiting and (reason := self._hopeless(entry.task)):
+            entry.withdrawn_as = Verdict("skipped", "", reason)
+        elif job.is_stuck:
+            entry.withdrawn_as = Verdict.failure("rejected", f"the scheduler would never start it: {job.reason}")
+        elif job.is_waiting and max_wait_min and time.time() - entry.attempt.submitted_at > max_wait_min * 60:
+            entry.withdrawn_as = Verdict.failure("rejected", f"it queued for longer than max_wait: {job.reason}")
+        return bool(entry.withdrawn_as)
+
+    def _close(self, entry: _Entry) -> None:
+        task, ending = entry.task, entry.seen.ending if entry.seen else None
+        attempt = closed(task.folder, replace(entry.attempt, job_id=self._job_id(entry)), ending)
+        assert attempt.verdict
+        verdict, is_outdated = attempt.verdict, attempt.key != task.job.key
+        if verdict.status == "completed" and not is_outdated:
+            verdict = task.harvest() or verdict
+        elif entry.withdrawn_as and verdict.cause != "device_oom":
+            verdict = entry.withdrawn_as
+        elif self._backend.name == "salloc" and verdict.cause != "device_oom":
+            # When the allocation ends, its steps fail through no fault of their own.
+            self._backend.check([])
+        self._open.remove(entry)
+        attempt = replace(attempt, verdict=verdict)
+        task.note(f"attempt {attempt.number} ended: {verdict.status} {verdict.cause} {verdict.evidence}")
+        again = Attempt(task.job.key, spent_s=attempt.spent_s)
+        if verdict != INTERRUPTED and not is_outdated:
+            blamed = blame(verdict, ending.nodes if ending else (), self._backend.broken_nodes)
+            self._faults.add(blamed, verdict, task.folder.name)
+            retries, can_grow = self._backend.cluster.retries, self._backend.name != "local"
+            if not (retry := next_attempt(attempt, blamed, self._launcher.site, retries, can_grow)):
+                self._finish(task, attempt)
+                return
+            self._say(f"{task.folder.name}: {verdict.cause}; trying again")
+            again = retry
+        write_attempt(task.folder, attempt)
+        if not (entry.withdrawn_as == INTERRUPTED and not is_outdated):
+            bisect.insort(self._waiting, _Entry(entry.order, task, self._launcher.stage(task, again)))
+
+    @staticmethod
+    def _job_id(entry: _Entry) -> str:
+        is_queued = entry.attempt.scheduler in ("slurm", "pbs")
+        return entry.attempt.job_id or (entry.seen.job_id if entry.seen and is_queued else "")
+
+    def _finish(self, task: Task, attempt: Attempt) -> None:
+        assert attempt.verdict
+        write_attempt(task.folder, replace(attempt, is_final=True))
+        write_json(task.folder / VERDICT_FILE, asdict(attempt.verdict))
+        if attempt.verdict.cause == "device_oom" and task.job.training:
+            self._proofs.add(task.job.training.run)
+        self._on_final(task, attempt.verdict)
+
+
+def stage_afresh(launcher: Launcher, task: Task, earlier: Attempt | None) -> Attempt:
+    """The attempt to make next in a folder that no job holds. One that was staged and never made is kept."""
+    if earlier and not earlier.token and not earlier.verdict and earlier.key == task.job.key:
+        return earlier
+    return launcher.stage(task, Attempt(task.job.key, spent_s=earlier.spent_s if earlier else 0.0))

@@ -1,0 +1,90 @@
+"""Preparing a job's folder for an attempt, and submitting it."""
+
+import functools
+import time
+import uuid
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from meshsweep.files import write_atomic
+from meshsweep.launch.attempt import CONFIG_FILE, EVENTS_FILE, Attempt, archive, write_attempt
+from meshsweep.launch.backend import Backend
+from meshsweep.launch.bundle import write_bundle
+from meshsweep.launch.script import Script
+from meshsweep.launch.site import Request, Site, request_for
+from meshsweep.launch.slurm import BATCH_FILE, batch_script
+from meshsweep.spec.job import Job, Program
+from meshsweep.spec.status import Verdict
+
+
+@dataclass(frozen=True)
+class Task:
+    """A job in its place."""
+
+    folder: Path
+    job: Job
+    estimate_s: float
+    # Both are called late, so that planning many runs stays quick.
+    program: Callable[[], Program | None] = lambda: None
+    # Turns the log of a completed job into its measurements, or else says what is missing from it.
+    harvest: Callable[[], Verdict | None] = lambda: None
+
+    def note(self, event: str) -> None:
+        with (self.folder / EVENTS_FILE).open("a") as events:
+            events.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {event}\n")
+
+
+class Launcher:
+    def __init__(self, backend: Backend, site: Site, ranks_per_node: int, bundle_folder: Path) -> None:
+        self.backend = backend
+        self.site = site
+        self._ranks_per_node = ranks_per_node
+        self._bundle_folder = bundle_folder
+
+    @functools.cached_property
+    def _bundle(self) -> Path:
+        return write_bundle(self._bundle_folder)
+
+    def request(self, task: Task, attempt: Attempt, excluded: Sequence[str] = ()) -> Request:
+        cluster, placement = self.backend.cluster, task.job.placement
+        request = request_for(placement, attempt, task.estimate_s, cluster, self.site, self._ranks_per_node)
+        # A job that cannot do without a bad node tries it, and does not wait for ever.
+        for unwanted in ({*excluded, *attempt.avoid}, set(excluded)):
+            if len(set(self.site.nodes) - unwanted) >= request.nnodes:
+                return replace(request, exclude=tuple(sorted(unwanted & set(self.site.nodes))))
+        return request
+
+    def stage(self, task: Task, attempt: Attempt) -> Attempt:
+        """Archives the folder's earlier attempt, which must have ended."""
+        task.folder.mkdir(parents=True, exist_ok=True)
+        attempt = replace(attempt, number=archive(task.folder))
+        write_attempt(task.folder, attempt, "init")
+        self._write_inputs(task, self.request(task, attempt))
+        return attempt
+
+    def submit(self, task: Task, attempt: Attempt, request: Request) -> Attempt:
+        script = self._write_inputs(task, request)
+        # The token is on disk before the job exists, so a workflow that is killed here finds the job again.
+        attempt = replace(
+            attempt,
+            token=uuid.uuid4().hex[:12],
+            scheduler=self.backend.name,
+            submitted_at=time.time(),
+            time_limit_min=request.time_limit_min,
+            host_memory_mib=request.memory_mib,
+        )
+        write_attempt(task.folder, attempt, "pending")
+        attempt = replace(attempt, job_id=self.backend.submit(script, request, attempt.token))
+        write_attempt(task.folder, attempt)
+        return attempt
+
+    def _write_inputs(self, task: Task, request: Request) -> Script:
+        program = task.program()
+        files = {CONFIG_FILE: replace(task.job, program=program).to_yaml(), **(program.files if program else {})}
+        script = Script(task.folder, self._bundle, self.backend.cluster, [*files], self.site.shares_hosts)
+        script = replace(script, inputs=[*files, BATCH_FILE, *self.backend.batch_files(script, request)])
+        files |= {BATCH_FILE: batch_script(script, request), **self.backend.batch_files(script, request)}
+        for name, text in files.items():
+            write_atomic(task.folder / name, text)
+        return script

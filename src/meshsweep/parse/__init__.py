@@ -1,0 +1,1 @@
+"""Readers for what trainers, profilers and schedulers write."""

@@ -1,0 +1,115 @@
+"""The lines by which failures are known."""
+
+import enum
+import re
+from typing import NamedTuple
+
+from meshsweep.spec.measurements import FINISHED_MARK, HANG_MARK, INTERRUPTED_MARK
+
+
+class Weight(enum.IntEnum):
+    """How much a line proves. A later line replaces an earlier one only if it weighs more."""
+
+    AFTERMATH = 1  # a launcher reports that something ended
+    SIGNAL = 2  # somebody ended the job, and may yet say why
+    SYMPTOM = 3  # a rank lost its peers, perhaps because one of them failed
+    VAGUE = 4  # a failure, which the lines just after it may explain
+    DEFINITE = 5
+
+
+class Signature(NamedTuple):
+    cause: str
+    weight: Weight
+    pattern: re.Pattern[str]
+
+
+# A line is looked at only if its lower case holds one of these; every pattern below must imply one.
+KEYWORDS = (
+    *(b"error", b"fail", b"memory", b"kill", b"timeout", b"timed out", b"cancel", b"except", b"signal"),
+    *(b"fault", b"xid", b"recogniz", b"not found", b"no such", b"meshsweep: ", b"training", b"net/", b"abort"),
+)
+
+FINISHED = re.compile(rf"{FINISHED_MARK}|\[after training is done\]|(?:- |\] )Training completed")
+# Warnings about what a program survived, quoted source lines, and scripts that echo themselves.
+HARMLESS = re.compile(
+    r"Call to bind failed|Warning: |\bWARN(?:ING)?\b(?<!NCCL WARN)|NCCL INFO|PMIX ERROR|[Rr]etrying|will retry"
+    r"|^(?:\W*rank\S+ +)*\s*(?:raise |except |\++ |File \"|#)|\.{8,}|error reading|Exception ignored"
+)
+
+_TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
+    Weight.DEFINITE: {
+        "device_oom": (
+            r"(?:CUDA|HIP|XPU|CPU rank) out of memory|(?:CUDA|HIP) error: out of memory|OutOfMemoryError:",
+            r"Failed to (?:CUDA|HIP) (?:c|m)alloc(?! host)|(?i:cuda|hip) failure (?:2 )?'out of memory'",
+            r"(?:CUBLAS|CUDNN|HIPBLAS|CUSOLVER)_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
+            r"Triton Error \[(?:CUDA|HIP)\]:.* out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+            r"CUDA_ERROR_OUT_OF_MEMORY",
+        ),
+        "host_oom": (
+            r"oom[-_]kill|(?i:exceeded (?:job |step )?memory limit)|task.*: Out Of Memory|Out of memory: Kill",
+            r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\bMemoryError\b(?::|$)|Cannot allocate memory$",
+            r"PBS: job killed: [pv]?mem |[Cc]group mem(?:ory|sw)? limit exceeded|OOMKilled|terminate.*std::bad_alloc",
+        ),
+        "time_limit": (r"CANCELLED AT .*DUE TO TIME LIMIT|PBS: job killed: (?:walltime|cput)",),
+        "preempted": (r"CANCELLED AT .*DUE TO (?:PREEMPTION|JOB REQUEUE)|PBS: job killed:.*preempt",),
+        "node_failure": (
+            r"CANCELLED AT .*DUE TO NODE FAILURE|srun: error: Node failure on|PBS: job killed: node .*requested job",
+            r"error: Task launch for .* failed on node|RPC (?:launch|signal).*failed",
+        ),
+        "hang": (HANG_MARK,),
+        "collective_timeout": (
+            r"Watchdog caught collective operation timeout|watchdog got stuck|Heartbeat monitor timed out",
+            r"Timed out waiting \d+ ?ms for (?:recv|send)|[Mm]onitoredBarrier.*(?:failed|timed out)|NCCL [Tt]imeout",
+            r"failed to pass monitoredBarrier|due to a collective timeout|Operation timed out after",
+        ),
+        "device_error": (
+            r"illegal memory access|(?:CUDA|HIP) error: (?:illegal instruction|an illegal|misaligned address)",
+            r"unspecified launch failure|uncorrectable (?:ECC|NVLink) error|\bXid\b.*\d|cudaErrorIllegalAddress",
+            r"Memory access fault by GPU|HW Exception by GPU|HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION|ILLEGAL)",
+            r"(?:CUDA|HIP) error: (?:.*busy or unavailable|unknown error|system not yet initialized|the launch timed)",
+            r"Error.*(?:CUDA unknown error|CUDA driver initialization failed)|Error.*GPU (?:is lost|has fallen off)",
+        ),
+        "network_error": (
+            r"NET/(?:IB|OFI) ?: .*(?:[Cc]ompletion.* (?:error|status)|completed with error|async fatal event)",
+            r"(?:Error|failed).*(?:No route to host|Network is unreachable|Name or service not known)",
+            r"(?:Error|failed to listen).*(?:EADDRINUSE|[Aa]ddress already in use)",
+        ),
+        "rejected": (r"sbatch: error: Batch job submission failed|qsub: .*(?:violates|Unknown queue|exceeds|error)",),
+    },
+    Weight.VAGUE: {
+        "device_error": (r"NCCL error.*unhandled (?:cuda|hip) error|ncclUnhandledCudaError.*failed|_EXECUTION_FAILED",),
+    },
+    Weight.SYMPTOM: {
+        "network_error": (
+            r"remote process exited or there was a network error|nccl(?:Remote|System)Error|unhandled system error",
+            r"(?:Error|failed|NET/).*(?:Connection (?:closed|reset|refused|timed out)|Broken pipe|Socket Timeout)",
+            r"Dist(?:Network|Store)Error:|Rendezvous(?:Connection|Timeout)Error(?::|$)|NCCL communicator was aborted",
+        ),
+    },
+    Weight.SIGNAL: {
+        "cancelled": (r"\*\*\* JOB \S+ ON \S+ CANCELLED AT|PBS: job killed|srun: forcing job termination",),
+    },
+    Weight.AFTERMATH: {
+        "cancelled": (rf"{INTERRUPTED_MARK}|SignalException: Process \d+ got signal: (?:1|2|15)\b",),
+        "error": (
+            r"ChildFailedError|CalledProcessError: |ProcessExitedException: |failed \(exitcode: |sigkill_\S+ .*exits",
+            r"meshsweep: rank \d+ (?:exited|was killed)|srun: error: .*(?:Exited with|Killed|Aborted|Segmentation)",
+            r"exited on signal|died from signal|mpi(?:run|exec) detected that one or more|MPI_ABORT was invoked",
+        ),
+    },
+}
+_PROGRAM_ERROR = (
+    r"(?:^|[\s\]:])(?:[a-z_]\w*\.)*(?:[A-Z]\w*)?(?:Error|Exception)(?:: \S|$)|Unrecognized (?:options|arguments)",
+    r"\.py: error: |meshsweep: error: |Segmentation fault|Fatal Python error|: command not found|srun: (?:error: "
+    r"Unable to create step|fatal|unrecognized)|(?:execve\(\)|can't open file|line \d+):? .*No such file or directory",
+)
+
+# The first that matches a line counts, so the catch-all for exceptions comes last.
+SIGNATURES = (
+    *(
+        Signature(cause, weight, re.compile("|".join(patterns)))
+        for weight, causes in _TABLE.items()
+        for cause, patterns in causes.items()
+    ),
+    Signature("error", Weight.DEFINITE, re.compile("|".join(_PROGRAM_ERROR))),
+)

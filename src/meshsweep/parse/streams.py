@@ -1,0 +1,91 @@
+"""Reading large files in constant memory, whether plain or gzipped."""
+
+import codecs
+import gzip
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from meshsweep.errors import InputError
+from meshsweep.files import GIB, MIB
+
+# Logs and traces shrink 5 to 50 times; what shrinks far more holds nothing but repetition.
+MAX_EXPANSION = 400
+FREE_EXPANSION_BYTES = 256 * MIB
+MAX_EXPANDED_BYTES = 64 * GIB
+_LOG_CHUNK_BYTES = MIB // 4
+_MAX_LINE_BYTES = MIB
+_COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
+
+
+def chunks(path: Path, size_bytes: int) -> Iterator[bytes]:
+    try:
+        with path.open("rb") as raw:
+            is_gzip = raw.peek(2)[:2] == b"\x1f\x8b"
+            stream = gzip.GzipFile(fileobj=raw) if is_gzip else raw
+            total_bytes = 0
+            while chunk := stream.read(size_bytes):
+                total_bytes += len(chunk)
+                if is_gzip and total_bytes > FREE_EXPANSION_BYTES:
+                    _check_expansion(path, total_bytes, raw.tell())
+                yield chunk
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        raise InputError(f"{path}: the gzip data is cut short or damaged") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}") from None
+    if not total_bytes:
+        raise InputError(f"{path}: the file is empty")
+
+
+def _check_expansion(path: Path, expanded_bytes: int, packed_bytes: int) -> None:
+    if expanded_bytes > min(MAX_EXPANDED_BYTES, MAX_EXPANSION * packed_bytes):
+        raise InputError(
+            f"{path}: expands past the limit for gzip ({MAX_EXPANSION} times its size, or "
+            f"{MAX_EXPANDED_BYTES // GIB} GiB); unpack it yourself if it is genuine"
+        )
+
+
+def _as_utf8(path: Path) -> Iterator[bytes]:
+    decoder = None
+    for index, chunk in enumerate(chunks(path, _LOG_CHUNK_BYTES)):
+        if index == 0:
+            if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                decoder = codecs.getincrementaldecoder("utf-16")("replace")
+            elif b"\0" in chunk[:64] or chunk.startswith((b"%PDF", b"\x89PNG")):
+                raise InputError(f"{path}: not a log: the file is binary")
+        yield decoder.decode(chunk).encode() if decoder else chunk
+
+
+def line_blocks(path: Path) -> Iterator[bytes]:
+    """A log in blocks of whole lines. Only the last may lack its newline, which means that it was cut short."""
+    rest = b""
+    for chunk in _as_utf8(path):
+        text = rest + (chunk.replace(b"\r", b"\n") if b"\r" in chunk else chunk)
+        end = text.rfind(b"\n") + 1
+        if end:
+            yield text[:end]
+        rest = text[end:][:_MAX_LINE_BYTES]
+    if rest:
+        yield rest
+
+
+def line_starts(block: bytes, words: Iterable[bytes]) -> list[int]:
+    """Where the lines begin that hold one of the words. `find` is many times faster than a pattern of alternatives."""
+    starts = set()
+    for word in words:
+        position = block.find(word)
+        while position >= 0:
+            starts.add(block.rfind(b"\n", 0, position) + 1)
+            end = block.find(b"\n", position)
+            position = block.find(word, end) if end >= 0 else -1
+    return sorted(starts)
+
+
+def without_colour(text: bytes) -> bytes:
+    return _COLOUR.sub(b"", text) if b"\x1b" in text else text
+
+
+def line_at(block: bytes, start: int, limit: int = 2000) -> str:
+    end = block.find(b"\n", start, start + limit)
+    return without_colour(block[start : end if end >= 0 else start + limit]).decode(errors="replace")

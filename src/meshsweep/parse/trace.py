@@ -1,0 +1,147 @@
+"""Where one rank's time went, from its profiler trace."""
+
+import re
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from meshsweep.parse.intervals import Floats, Intervals
+from meshsweep.parse.trace_events import pieces
+from meshsweep.parse.trace_kinds import PHASES, Kind, collective_of, kind_of
+from meshsweep.spec.run import Row
+
+TOP_KERNELS = 5
+_MAX_NAMES = 100_000
+_ON_GPU = (Kind.KERNEL, Kind.COPY, Kind.COLLECTIVE)
+_RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d+)", re.IGNORECASE)
+
+
+@dataclass
+class _Events:
+    """Events of one kind. Three doubles an event keep a trace of gigabytes in little memory."""
+
+    numbers: "array[float]" = field(default_factory=lambda: array("d"))
+    time_by_name: Counter[str] = field(default_factory=Counter)
+
+    def column(self, index: int) -> Floats:
+        return np.frombuffer(self.numbers, np.float64)[index::3]
+
+    @property
+    def starts(self) -> Floats:
+        return self.column(0)
+
+    @property
+    def correlations(self) -> Floats:
+        return self.column(2)
+
+    def busy(self, chosen: slice | np.ndarray = slice(None)) -> Intervals:
+        return Intervals.merged(self.starts[chosen], self.starts[chosen] + self.column(1)[chosen])
+
+
+@dataclass
+class Trace:
+    path: Path
+    rank: int | None = None
+    world_size: int | None = None
+    events: dict[Kind, _Events] = field(default_factory=lambda: {kind: _Events() for kind in Kind})
+
+    @property
+    def is_gpu(self) -> bool:
+        return any(self.events[kind].numbers for kind in _ON_GPU)
+
+
+def read_trace(path: Path) -> Trace:
+    trace = Trace(path)
+    named = [trace.events[kind] for kind in (Kind.KERNEL, Kind.COLLECTIVE, Kind.CPU_COLLECTIVE, Kind.STEP)]
+    ignored, operators = trace.events[Kind.IGNORED], trace.events[Kind.CPU_OPERATOR]
+    known: dict[tuple[str, str], tuple[_Events, bool]] = {}
+    origin = None
+    for piece in pieces(path):
+        if piece.distributed:
+            trace.rank, trace.world_size = piece.distributed.rank, piece.distributed.world_size
+        if len(known) > _MAX_NAMES:
+            known.clear()
+        for event in piece.events:
+            if event.dur is None:
+                continue
+            found = known.get((event.cat, event.name))
+            if found is None:
+                events = trace.events[kind_of(event.cat, event.name)]
+                found = known[event.cat, event.name] = events, any(events is other for other in [*named, operators])
+            events, is_named = found
+            if events is ignored:
+                continue
+            if origin is None:
+                origin = event.ts
+            arguments = event.args
+            events.numbers.extend((event.ts - origin, event.dur, arguments.correlation if arguments else 0))
+            if is_named:
+                events.time_by_name[(arguments and arguments.collective) or event.name] += event.dur  # type: ignore[assignment]
+        if trace.is_gpu:
+            del operators.numbers[:]
+    if trace.rank is None and (in_name := _RANK_IN_NAME.search(path.name)):
+        trace.rank = int(in_name[1])
+    return trace
+
+
+def breakdown(trace: Trace) -> Row:
+    """Idle, compute and non-compute add up to the span. On a CPU rank, operators stand in for kernels."""
+    events = trace.events
+    kernels, collectives = (
+        (events[Kind.KERNEL], events[Kind.COLLECTIVE])
+        if trace.is_gpu
+        else (events[Kind.CPU_OPERATOR], events[Kind.CPU_COLLECTIVE])
+    )
+    compute, communication = kernels.busy(), collectives.busy()
+    either = compute | communication
+    active = either | events[Kind.COPY].busy()
+    row: Row = {"file": str(trace.path), "rank": trace.rank, "device": "gpu" if trace.is_gpu else "cpu"}
+    if not len(active.starts):
+        return row
+    span_us, exposed_us = float(active.ends[-1] - active.starts[0]), either.total - compute.total
+    row |= {
+        "span_us": span_us,
+        "compute_us": compute.total,
+        "non_compute_us": active.total - compute.total,
+        "idle_us": span_us - active.total,
+        "overlap_pct": 100 * (1 - exposed_us / communication.total) if communication.total else None,
+        "communication_us": communication.total,
+        "exposed_communication_us": exposed_us,
+        "steps": _step_count(events[Kind.STEP]),
+        **_phase_times_us(trace),
+    }
+    for name, time_us in collectives.time_by_name.items():
+        column = f"{collective_of(name)}_us"
+        row[column] = row.get(column, 0.0) + time_us
+    top = kernels.time_by_name.most_common(TOP_KERNELS)
+    row["top_kernels"] = "; ".join(f"{_short(name)} ({time_us:.0f} us)" for name, time_us in top)
+    return {name: round(value, 3) + 0.0 if isinstance(value, float) else value for name, value in row.items()}
+
+
+def _step_count(steps: _Events) -> int | None:
+    # Our own mark may lie inside the profiler's.
+    return len(steps.starts) // (2 if "train_step" in steps.time_by_name and len(steps.time_by_name) > 1 else 1) or None
+
+
+def _phase_times_us(trace: Trace) -> Row:
+    """On a GPU, the time of the kernels that were launched within a mark; they run long after it has ended."""
+    marks = {phase: trace.events[kind].busy() for phase, kind in PHASES.items() if trace.events[kind].numbers}
+    if not trace.is_gpu:
+        return {f"{phase}_us": intervals.total for phase, intervals in marks.items()}
+    launches = trace.events[Kind.LAUNCH]
+    times_us = {}
+    for phase, intervals in marks.items() if launches.numbers else ():
+        launched = launches.correlations[intervals.holds(launches.starts)]
+        kernel, copy, collective = (
+            events.busy(np.isin(events.correlations, launched[launched > 0]))
+            for events in (trace.events[kind] for kind in _ON_GPU)
+        )
+        times_us[f"{phase}_us"] = (kernel | copy | collective).total
+    return times_us
+
+
+def _short(kernel: str) -> str:
+    return re.split(r"[<(]", kernel.removeprefix("void ").replace("(anonymous namespace)::", ""))[0][:80]

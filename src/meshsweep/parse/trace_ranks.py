@@ -1,0 +1,67 @@
+"""The traces of a job's ranks, side by side."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from meshsweep.errors import InputError
+from meshsweep.parse.trace import breakdown, read_trace
+from meshsweep.spec.run import Row
+
+PROFILE_FILE = "profiler.csv"
+_PER_STEP = ("forward", "backward", "optimizer", "communication", "exposed_communication")
+_COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "sendrecv", "barrier", "other")
+TRACE_COLUMNS: dict[str, type] = {
+    "rank": int,
+    **dict.fromkeys(("span_us", "compute_us", "non_compute_us", "idle_us", "overlap_pct"), float),
+    **{f"{name}_us": float for name in (*_PER_STEP, *_COLLECTIVES)},
+    "steps": int,
+    "straggler": bool,
+    **dict.fromkeys(("device", "top_kernels", "file"), str),
+}
+PROFILE_COLUMNS: dict[str, type] = {"rank": int, **{f"{name}_ms": float for name in _PER_STEP}, **TRACE_COLUMNS}
+
+
+def trace_files(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    found = [file for pattern in ("*.json", "*.json.gz") for file in path.rglob(pattern) if file.name[0] != "."]
+    return sorted(found)
+
+
+def read_ranks(paths: Sequence[Path], warn: Callable[[str], None], fail: Callable[[InputError], None]) -> list[Row]:
+    """A row a file. Files in one folder are taken for the ranks of one job."""
+    jobs: dict[Path, list[Row]] = {}
+    spread_out = set()
+    for path in paths:
+        try:
+            trace = read_trace(path)
+        except InputError as error:
+            fail(error)
+            continue
+        row = breakdown(trace)
+        jobs.setdefault(path.parent, []).append(row)
+        if "span_us" not in row:
+            warn(f"{path}: the trace holds no kernel and no operator")
+        if (trace.world_size or 1) > 1 or trace.rank:
+            spread_out.add(path.parent)
+    for folder, rows in jobs.items():
+        rows.sort(key=lambda row: row["rank"] or 0)
+        silent = [row for row in rows if not row.get("communication_us")]
+        if silent and folder in spread_out:
+            warn(f"{silent[0]['file']}: one of several ranks, yet it shows no communication; its times may mislead")
+        _mark_straggler([row for row in rows if row.get("communication_us")])
+    return [row for rows in jobs.values() for row in rows]
+
+
+def _mark_straggler(rows: Sequence[Row]) -> None:
+    # The others wait for it inside their collectives, so its own are the shortest.
+    if len({row["rank"] for row in rows}) > 1:
+        last = min(rows, key=lambda row: row["communication_us"])
+        for row in rows:
+            row["straggler"] = row is last
+
+
+def per_step(row: Row, steps: int) -> Row:
+    """With the times of one step in milliseconds. `steps` counts where the trace marks none."""
+    steps = row.get("steps") or steps
+    return row | {f"{name}_ms": row[f"{name}_us"] / steps / 1e3 for name in _PER_STEP if f"{name}_us" in row}

@@ -1,0 +1,118 @@
+"""Judging a log by its first real failure."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshsweep.parse.signatures import FINISHED, HARMLESS, KEYWORDS, SIGNATURES, Signature, Weight
+from meshsweep.parse.streams import line_at, line_blocks, line_starts
+from meshsweep.spec.measurements import PROGRESS_MARK
+from meshsweep.spec.status import Verdict
+
+_EVIDENCE_LENGTH = 500
+_EXPLANATION_BYTES = 4000
+_STEP = re.compile(rb"iteration:? +(\d+) ?/ *(\d+) \||step: +\d+ .{0,30}loss|" + PROGRESS_MARK.encode())
+_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    weight: int = 0
+    offset: int = 0  # of its line in the log
+
+
+def _signature(line: str) -> Signature | None:
+    if HARMLESS.search(line):
+        return None
+    return next((signature for signature in SIGNATURES if signature.pattern.search(line)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_dull(line_without_digits: str) -> bool:
+    """Most lines with a keyword say nothing, and come again and again with other numbers."""
+    return not (FINISHED.search(line_without_digits) or _signature(line_without_digits.replace("0", "1")))
+
+
+class _Judge:
+    def __init__(self) -> None:
+        self.failure: Finding | None = None
+        self.finish: Finding | None = None
+        self._has_stepped_since_failure = False
+
+    def see_steps(self, block: bytes, start: int, end: int) -> None:
+        if (self.failure or self.finish) and _STEP.search(block, start, end):
+            self.finish = None
+            self._has_stepped_since_failure = True
+
+    def see_finish(self, line: str) -> None:
+        # A wrapper script may claim success after a crash; only further steps show that a failure was survived.
+        if not self.failure or self._has_stepped_since_failure:
+            self.failure, self.finish = None, Finding(Verdict("completed", evidence=_evidence(line)))
+
+    def see_failure(self, signature: Signature, line: str, offset: int) -> None:
+        found = Finding(Verdict.failure(signature.cause, _evidence(line)), signature.weight, offset)
+        if self.finish and signature.cause != "device_oom":
+            return
+        if not self.failure or self.was_survived or _replaces(found, self.failure):
+            self.failure, self.finish, self._has_stepped_since_failure = found, None, False
+
+    @property
+    def was_survived(self) -> bool:
+        """Whether the failure is only a printed exception or a symptom, after which training went on."""
+        assert self.failure
+        is_doubtful = self.failure.verdict.cause == "error" or self.failure.weight < Weight.DEFINITE
+        return is_doubtful and self._has_stepped_since_failure and self.failure.weight > Weight.SIGNAL
+
+
+def _replaces(later: Finding, first: Finding) -> bool:
+    if first.weight == Weight.VAGUE:
+        return later.verdict.status == "oom" and later.offset - first.offset < _EXPLANATION_BYTES
+    if first.weight == Weight.SYMPTOM and later.verdict.status == "timeout":
+        # Waiting in vain follows from a broken connection, and does not explain it.
+        return False
+    return later.weight > first.weight
+
+
+def _evidence(line: str) -> str:
+    return " ".join(line.split())[:_EVIDENCE_LENGTH]
+
+
+def _last_step_start(block: bytes) -> int | None:
+    """Where the block's last line of `iteration N / N` begins; nanotron marks its end in no other way."""
+    position = block.rfind(b"elapsed")
+    position = position if position >= 0 else block.rfind(b"time_per_iteration")
+    start = block.rfind(b"\n", 0, max(position, 0)) + 1
+    step = _STEP.search(block, start, position) if position >= 0 else None
+    return start if step and step[1] and int(step[1]) == int(step[2]) else None
+
+
+def examine(path: Path) -> Finding:
+    judge = _Judge()
+    offset = 0
+    for block in line_blocks(path):
+        last_step = _last_step_start(block)
+        starts = line_starts(block.lower(), KEYWORDS)
+        seen = 0
+        for start in starts if last_step is None else sorted({*starts, last_step}):
+            line = line_at(block, start).rstrip()
+            if start != last_step and _is_dull(line.translate(_DIGITS_AS_ZERO)):
+                continue
+            end = block.find(b"\n", start) + 1 or len(block)
+            judge.see_steps(block, seen, end if start == last_step else start)
+            seen = end
+            if start == last_step or FINISHED.search(line):
+                judge.see_finish(line)
+            elif signature := _signature(line):
+                judge.see_failure(signature, line, offset + start)
+        judge.see_steps(block, seen, len(block))
+        offset += len(block)
+    if judge.failure and not judge.was_survived:
+        return judge.failure
+    return judge.finish or Finding(Verdict("running"))
+
+
+def read_verdict(path: Path) -> Verdict:
+    """A log with no sign of an ending is `running`, and has no cause."""
+    return examine(path).verdict

@@ -1,0 +1,70 @@
+"""The runs that a config asks for."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from meshsweep.errors import InputError
+from meshsweep.plan.enumeration import LeftOut, combinations
+from meshsweep.spec.config import Config
+from meshsweep.spec.run import Run
+
+MAX_COMBINATIONS = 500_000
+_OUTSIDE_LIMIT = "outside the limit"
+
+
+@dataclass
+class Candidates:
+    runs: list[Run] = field(default_factory=list)
+    left_out: list[LeftOut] = field(default_factory=list)
+
+    @property
+    def reasons(self) -> list[tuple[str, int]]:
+        return Counter(left.reason for left in self.left_out).most_common()
+
+    @property
+    def outside_limit(self) -> list[Run]:
+        return [left.axes for left in self.left_out if left.reason == _OUTSIDE_LIMIT and isinstance(left.axes, Run)]
+
+
+def find_candidates(config: Config) -> Candidates:
+    """Ordered by GPU count. `config.system.device` is not `auto`."""
+    found = Candidates()
+    for name in config.experiments:
+        try:
+            own = _of_experiment(name, config, config.max_runs - len(found.runs))
+        except InputError as error:
+            is_about_key = str(error).partition(":")[0] in type(config.experiments[name]).model_fields
+            raise InputError(f"experiments.{name}{'.' if is_about_key else ': '}{error}") from None
+        found.runs += own.runs
+        found.left_out += own.left_out
+    found.runs.sort(key=lambda run: run.layout.gpus)
+    return found
+
+
+def _of_experiment(name: str, config: Config, room: int) -> Candidates:
+    experiment = config.experiments[name]
+    too_many = InputError(f"the plan has more than {config.max_runs:,} runs; narrow the axes, or raise max_runs")
+    found = Candidates()
+    for count, combination in enumerate(combinations(name, experiment, config.system)):
+        if isinstance(combination, LeftOut):
+            found.left_out.append(combination)
+        else:
+            found.runs.append(combination)
+        if len(found.runs) > room and not experiment.limit:
+            raise too_many
+        if count > MAX_COMBINATIONS:
+            raise InputError(f"the axes have more than {MAX_COMBINATIONS:,} combinations; narrow them")
+    if not found.runs:
+        reasons = "; ".join(f"{reason} ({count})" for reason, count in found.reasons[:4])
+        raise InputError(f"no valid layout: {reasons or 'no value lies in the ranges'}; change those axes")
+
+    # Small micro-batches go first, so that one that runs out of memory spares the larger ones.
+    found.runs.sort(key=lambda run: (run.layout.gpus, run.layout.micro_batch_size))
+    kept = range(len(found.runs))[experiment.kept]
+    if not kept:
+        raise InputError(f"limit: {experiment.limit} keeps none of the {len(found.runs)} runs; lower it")
+    if len(kept) > room:
+        raise too_many
+    found.left_out += [LeftOut(run, _OUTSIDE_LIMIT) for index, run in enumerate(found.runs) if index not in kept]
+    found.runs = found.runs[experiment.kept]
+    return found

@@ -1,0 +1,175 @@
+"""Going through every combination of an experiment's axes."""
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from meshsweep.errors import InputError
+from meshsweep.plan.validity import rules_for
+from meshsweep.spec.axes import MAX_COUNT, Counts
+from meshsweep.spec.experiment import Experiment
+from meshsweep.spec.layout import Layout
+from meshsweep.spec.model import Dtype
+from meshsweep.spec.rules import first_broken
+from meshsweep.spec.run import Row, Run
+from meshsweep.spec.system import System
+
+MAX_GPUS = 2**20
+_ANY = Counts(low=1)
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """A combination that is not run. `axes` has the values that were fixed when it was given up."""
+
+    axes: Row | Run
+    reason: str
+
+    def to_row(self) -> Row:
+        return (self.axes.to_row() if isinstance(self.axes, Run) else self.axes) | {"reason": self.reason}
+
+
+def combinations(name: str, experiment: Experiment, system: System) -> Iterator[Run | LeftOut]:
+    """By GPU count. `system.device` is not `auto`."""
+    rules = rules_for(experiment)
+    variants = _variants(experiment)
+    for gpus, workload in itertools.product(_gpu_counts(experiment, system), _workloads(name, experiment, system)):
+        nnodes = system.nodes_for(gpus)
+        known = {"experiment": name, "model": workload.model, "seq_len": workload.seq_len, "gpus": gpus}
+        if nnodes not in (experiment.nnodes or _ANY):
+            yield LeftOut(known, "outside the nnodes axis")
+            continue
+        seen = set()
+        for split in _splits(experiment, gpus, workload.seq_len, known):
+            if isinstance(split, LeftOut):
+                yield split
+                continue
+            for variant in variants:
+                layout = Layout(**split, **variant)
+                run = workload.with_layout(layout.collapsed(), nnodes)
+                if run.layout in seen:
+                    yield LeftOut(run.with_layout(layout), "the same as another run: a setting cannot matter here")
+                    continue
+                seen.add(run.layout)
+                reason = first_broken(rules, run)
+                yield LeftOut(run, reason) if reason else run
+
+
+def _bounded(key: str, counts: Counts, of: int = 1) -> Sequence[int]:
+    if not counts.listed and counts.high == MAX_COUNT:
+        raise InputError(f"{key}: the range has no end; give it a max")
+    values = counts.doublings(of)
+    if not values:
+        raise InputError(f"{key}: no doubling of {of} lies in the range; give it a step, or list the values")
+    return values
+
+
+def _gpu_counts(experiment: Experiment, system: System) -> Sequence[int]:
+    if experiment.gpus:
+        counts = _bounded("gpus", experiment.gpus)
+    elif experiment.nnodes:
+        if not system.gpus_per_node:
+            raise InputError("nnodes: the size of a node is unknown; give system.gpus_per_node, or gpus")
+        counts = [nodes * system.gpus_per_node for nodes in _bounded("nnodes", experiment.nnodes)]
+    else:
+        counts = [1]
+        for axis in ("dp", "tp", "pp", "cp"):
+            degrees = _bounded(axis, getattr(experiment, axis) or Counts((1,)))
+            counts = sorted({count * degree for count in counts[:1000] for degree in degrees})
+    if counts[-1] > MAX_GPUS:
+        raise InputError(f"gpus: {counts[-1]:,} is over the limit of {MAX_GPUS:,}")
+    return counts
+
+
+def _workloads(name: str, experiment: Experiment, system: System) -> list[Run]:
+    default_dtype: Dtype = "bf16" if system.device == "cuda" else "fp32"
+    vocabularies = _bounded("vocab_size", experiment.vocab_size) if experiment.vocab_size else [None]
+    axes = (
+        experiment.model,
+        vocabularies,
+        _bounded("seq_len", experiment.seq_len),
+        experiment.dtype or [default_dtype],
+    )
+    if math.prod(map(len, axes)) > 100_000:
+        raise InputError("model: over 100,000 combinations of model, vocab_size, seq_len and dtype; narrow them")
+    workloads: dict[str, Run] = {}
+    for model, vocab_size, seq_len, dtype in itertools.product(*axes):
+        shape = replace(model.shape, vocab_size=vocab_size) if vocab_size else model.shape
+        run = Run(shape, Layout(), seq_len, dtype, experiment.trainer, experiment=name, model=model.name or name)
+        # Two names for one shape would share a folder.
+        workloads.setdefault(run.name, run)
+    return list(workloads.values())
+
+
+def _variants(experiment: Experiment) -> list[dict[str, Any]]:
+    """The combinations of the axes that leave the GPUs and the batch as they are."""
+    axes: dict[str, Sequence[Any]] = {
+        "zero_stage": experiment.zero_stage.among(range(4)),
+        "virtual_stages": experiment.virtual_stages.among(range(1, 17))[:64],
+    }
+    for axis in ("tp_mode", "cp_mode", "pp_schedule", "recompute", "attention", "fused_loss"):
+        axes[axis] = list(dict.fromkeys(getattr(experiment, axis)))
+    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+
+
+@functools.cache
+def divisors(number: int) -> list[int]:
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    return sorted({*small, *(number // divisor for divisor in small)})
+
+
+def _splits(experiment: Experiment, gpus: int, seq_len: int, known: Row) -> Iterator[Row | LeftOut]:
+    """The ways to divide the GPUs among the axes, and the global batch among replicas and micro-batches."""
+    degrees = [(axis or _ANY).among(divisors(gpus)) for axis in (experiment.tp, experiment.pp, experiment.cp)]
+    for tokens in _batch_tokens(experiment, seq_len):
+        batch = known | {"global_batch_tokens": tokens}
+        if tokens and tokens % seq_len:
+            yield LeftOut(batch, "seq_len must divide global_batch_tokens (1M is 10^6; 1Mi is 2^20)")
+            continue
+        for tp, pp, cp in itertools.product(*degrees):
+            dp, spare = divmod(gpus, tp * pp * cp)
+            mesh = {"tp": tp, "pp": pp, "cp": cp}
+            if spare:
+                yield LeftOut(batch | mesh, "tp x pp x cp must divide the GPU count")
+                continue
+            mesh["dp"] = dp
+            if dp not in (experiment.dp or _ANY):
+                yield LeftOut(batch | mesh, "outside the dp axis")
+            elif tokens and tokens // seq_len % dp:
+                yield LeftOut(batch | mesh, "dp must divide the global batch")
+            else:
+                for micro, reason in _micro_batches(experiment, tokens // seq_len // dp if tokens else None):
+                    yield LeftOut(batch | mesh | micro, reason) if reason else mesh | micro
+
+
+def _batch_tokens(experiment: Experiment, seq_len: int) -> Sequence[int | None]:
+    if experiment.global_batch_tokens:
+        return _bounded("global_batch_tokens", experiment.global_batch_tokens, of=seq_len)
+    if experiment.global_batch_size:
+        return [samples * seq_len for samples in _bounded("global_batch_size", experiment.global_batch_size)]
+    return [None]
+
+
+def _micro_batches(experiment: Experiment, samples: int | None) -> Iterator[tuple[Row, str]]:
+    """`samples` is one replica's share of the global batch, where that is fixed."""
+    sizes, counts = experiment.micro_batch_size or _ANY, experiment.batch_accumulation_per_replica or _ANY
+    if samples is None:
+        axes = _bounded("micro_batch_size", sizes), _bounded("batch_accumulation_per_replica", counts)
+        for size, count in itertools.product(*axes):
+            yield {"micro_batch_size": size, "batch_accumulation_per_replica": count}, ""
+        return
+    natural = {1 << exponent for exponent in range(samples.bit_length()) if samples % (1 << exponent) == 0}
+    natural |= {samples // count for count in counts.listed if samples % count == 0}
+    chosen = sizes.among(sorted(natural))
+    if not chosen:
+        yield {}, "no micro-batch in the range divides a replica's share of the global batch"
+    for size in chosen:
+        count, spare = divmod(samples, size)
+        if spare:
+            yield {"micro_batch_size": size}, "the micro-batch must divide a replica's share of the global batch"
+        else:
+            reason = "" if count in counts else "outside the batch_accumulation_per_replica axis"
+            yield {"micro_batch_size": size, "batch_accumulation_per_replica": count}, reason

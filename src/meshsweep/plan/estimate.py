@@ -1,0 +1,43 @@
+"""A rough figure for how long a job takes, for budgets and time limits. It is no prediction of speed."""
+
+from collections.abc import Iterable
+
+from meshsweep.spec.config import Config
+from meshsweep.spec.counts import flops_per_token
+from meshsweep.spec.job import Job
+from meshsweep.spec.run import Run
+from meshsweep.spec.system import System
+
+ASSUMED_MFU = 0.3
+# For a system that states no peak. No reported figure uses these.
+_ASSUMED_PEAK_TFLOPS = {"cuda": 100.0, "cpu": 0.05}
+STARTUP_S = {"cuda": 60.0, "cpu": 8.0}
+_BENCH_S = {"cuda": 120.0, "cpu": 2.0}
+
+
+def run_wall_s(run: Run, steps: int, system: System) -> float:
+    layout = run.layout
+    peak_tflops = system.described_peak_tflops(run.dtype) or _ASSUMED_PEAK_TFLOPS[system.device]
+    busy_s = flops_per_token(run.shape, run.seq_len) * run.tokens_per_step / (layout.gpus * peak_tflops * 1e12)
+    bubble = (layout.pp - 1) / layout.batch_accumulation_per_replica
+    return STARTUP_S[system.device] + steps * busy_s / ASSUMED_MFU * (1 + bubble)
+
+
+def wall_s(job: Job, system: System) -> float:
+    if job.training:
+        return run_wall_s(job.training.run, job.training.steps, system)
+    return STARTUP_S[system.device] + _BENCH_S[system.device]
+
+
+def gpu_hours(config: Config, runs: Iterable[Run]) -> float:
+    """Of the training runs, as if none failed."""
+    seconds = (
+        run_wall_s(run, config.experiments[run.experiment].steps, config.system) * run.layout.gpus for run in runs
+    )
+    return sum(seconds) / 3600
+
+
+def assumptions(system: System) -> str:
+    guess = f"a guessed {_ASSUMED_PEAK_TFLOPS[system.device]:g} TFLOP/s"
+    peak = "the system's peak" if any(map(system.described_peak_tflops, system.peak_tflops)) else guess
+    return f"at {ASSUMED_MFU:.0%} of {peak}, with {STARTUP_S[system.device]:g} s to start a job"

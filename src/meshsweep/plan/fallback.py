@@ -1,0 +1,32 @@
+"""What to try after a run is out of device memory: the same global batch in less memory."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from meshsweep.plan.enumeration import divisors
+from meshsweep.plan.pruning import MemoryProofs
+from meshsweep.spec.rules import Rule, first_broken
+from meshsweep.spec.run import Row, Run
+
+
+def smaller(run: Run) -> Run | None:
+    layout = run.layout
+    if layout.micro_batch_size > 1:
+        factor = divisors(layout.micro_batch_size)[1]
+        size, count = layout.micro_batch_size // factor, layout.batch_accumulation_per_replica * factor
+        return run.with_layout(replace(layout, micro_batch_size=size, batch_accumulation_per_replica=count))
+    return run.with_layout(replace(layout, recompute="full")) if layout.recompute != "full" else None
+
+
+def fallbacks(results: Mapping[Run, Row], rules: Sequence[Rule]) -> dict[Run, Row]:
+    """New runs, each with the column that names its origin."""
+    failed = [run for run, row in results.items() if row.get("cause") == "device_oom"]
+    proofs = MemoryProofs()
+    for origin in failed:
+        proofs.add(origin)
+    found: dict[Run, Row] = {}
+    for origin in failed:
+        run = smaller(origin)
+        if run and run not in results and not first_broken(rules, run) and not proofs.against(run):
+            found.setdefault(run, {"fallback_of": origin.name})
+    return found
