@@ -1,0 +1,3 @@
+from meshsweep.cli.main import main
+
+main()

@@ -1,0 +1,46 @@
+"""The `meshsweep` command. Each command imports what it needs, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+import meshsweep
+from meshsweep.cli import parsing, rehearsing, sweeps, watching
+from meshsweep.errors import InputError
+
+app = typer.Typer(
+    help=meshsweep.__doc__,
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for module in (sweeps, watching, parsing, rehearsing):
+    app.add_typer(module.app)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"meshsweep {meshsweep.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_show_version, help="Show the version."),
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="meshsweep")
+    except BrokenPipeError:
+        os._exit(0)
+    except InputError as error:
+        print(f"meshsweep: error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        print(f"meshsweep: error: {error.filename or ''}: {error.strerror}", file=sys.stderr)
+        sys.exit(2)

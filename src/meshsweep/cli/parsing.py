@@ -1,0 +1,47 @@
+"""Commands that read logs and traces."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshsweep.cli.output import Batch, Output, show, warn
+from meshsweep.errors import InputError
+
+app = typer.Typer(name="parse", help="Read logs and traces, from any trainer or cluster.", no_args_is_help=True)
+
+Logs = Annotated[list[Path], typer.Argument(metavar="LOG...", help="Plain or gzipped.")]
+
+
+@app.command()
+def verdict(logs: Logs, output: Output = None) -> None:
+    """How each job ended, judged by its first real failure."""
+    from meshsweep.parse.verdict import read_verdict
+
+    batch, rows = Batch(), []
+    for log in logs:
+        try:
+            rows.append({"file": str(log), **vars(read_verdict(log))})
+        except InputError as error:
+            batch.fail(error)
+    show(rows, ["file", "status", "cause", "evidence"], output)
+    batch.end()
+
+
+@app.command()
+def trace(
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Traces or folders of them.")],
+    output: Output = None,
+) -> None:
+    """Where each rank's time went, from PyTorch profiler traces."""
+    from meshsweep.parse.trace_ranks import TRACE_COLUMNS, read_ranks, trace_files
+
+    batch, files = Batch(), []
+    for path in paths:
+        found = trace_files(path)
+        files += found
+        if not found:
+            batch.fail(InputError(f"{path}: the folder holds no .json or .json.gz file"))
+    rows = read_ranks(files, warn, batch.fail)
+    show(rows, list(TRACE_COLUMNS), output, [*list(TRACE_COLUMNS)[:9], "straggler", "device"])
+    batch.end()

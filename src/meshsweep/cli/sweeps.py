@@ -1,0 +1,129 @@
+"""Commands that set a sweep up and run it."""
+
+import itertools
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+
+import meshsweep
+from meshsweep.cli.output import Output, say, show
+from meshsweep.errors import InputError
+
+app = typer.Typer()
+_PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+ConfigFiles = Annotated[
+    list[Path] | None, typer.Option("--configfile", help="By default, config/config.yaml.", show_default=False)
+]
+Profile = Annotated[
+    str, typer.Option(help="Where the sweep is to run: local, slurm, salloc or pbs, or that profile's path.")
+]
+
+
+def workflow_folder() -> Path:
+    package = Path(meshsweep.__file__).parent
+    return package / "_workflow" if (package / "_workflow").exists() else package.parents[1]
+
+
+def _snakemake(arguments: list[str]) -> NoReturn:
+    command = [sys.executable, "-m", "snakemake", "--snakefile", str(workflow_folder() / "Snakefile"), *arguments]
+    os.execv(sys.executable, command)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
+    """Write a config, examples and profiles. Files that exist are kept."""
+    source = workflow_folder()
+    files = [path for name in ("config", "profiles") for path in sorted((source / name).rglob("*")) if path.is_file()]
+    # The default profile stays with the workflow, so that an upgrade can change it.
+    for path in (path for path in files if path.parent.name not in ("default", "__pycache__")):
+        target = folder / path.relative_to(source)
+        if target.exists():
+            say(f"kept {target}")
+        else:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, target)
+    say(f"The config is {folder / 'config/config.yaml'}. In {folder.absolute()}, start it with: meshsweep run")
+
+
+@app.command(context_settings=_PASS_ON, options_metavar="[SNAKEMAKE ARGUMENTS]")
+def run(context: typer.Context) -> None:
+    """Run the workflow, such as: meshsweep run --configfile sweep.yaml --profile profiles/slurm"""
+    _snakemake(context.args)
+
+
+@app.command()
+def plan(
+    configfile: ConfigFiles = None,
+    profile: Profile = "local",
+    left_out: Annotated[bool, typer.Option("--left-out", help="List what is left out, with the reasons.")] = False,
+    output: Output = None,
+) -> None:
+    """Show the runs of a config, what is left out and why, and the GPU-hours."""
+    from meshsweep.plan import estimate
+    from meshsweep.plan.candidates import find_candidates
+    from meshsweep.spec.columns import BRIEF_PLAN, PLANNED
+    from meshsweep.spec.config_files import load_config
+    from meshsweep.spec.table import versioned
+    from meshsweep.sweep.setting import settle
+
+    loaded = load_config(configfile or [])
+    config = settle(loaded, Path(profile).name).config
+    with loaded.blamed():
+        candidates = find_candidates(config)
+    if left_out:
+        brief = [*(column for column in BRIEF_PLAN if column != "run_name"), "reason"]
+        show([left.to_row() for left in candidates.left_out], [*PLANNED, "reason"], output, brief)
+    else:
+        rows = versioned(run.to_row() | {"system": config.system.name} for run in candidates.runs)
+        show(rows, [*PLANNED, "format_version"], output, BRIEF_PLAN)
+    hours = estimate.gpu_hours(config, candidates.runs)
+    unit = "GPU-hours" if config.system.device == "cuda" else "GPU-hours (of CPU ranks)"
+    cost = f"{hours:,.{2 if hours < 10 else 0}f} {unit}"
+    say(f"{len(candidates.runs):,} runs: about {cost}, {estimate.assumptions(config.system)}.")
+    say(f"{len(candidates.left_out):,} combinations are left out{':' if candidates.left_out else '.'}")
+    for reason, count in candidates.reasons:
+        say(f"{count:>8,}  {reason}")
+
+
+@app.command(context_settings=_PASS_ON, options_metavar="[RESULTS] [OPTIONS] [SNAKEMAKE ARGUMENTS]")
+def retry(
+    context: typer.Context,
+    status: Annotated[list[str] | None, typer.Option(help="Such as fail or timeout.", show_default=False)] = None,
+    cause: Annotated[list[str] | None, typer.Option(help="Such as node_failure.", show_default=False)] = None,
+) -> None:
+    """Run failed jobs again, and refresh the summaries.
+
+    By default, every failure but running out of device memory. The sweep's own config and scheduler are used, unless
+    --configfile or --profile says otherwise.
+    """
+    from meshsweep.spec.config_files import DEFAULT_CONFIG, load_config
+    from meshsweep.sweep.tree import Tree
+
+    arguments = list(context.args)
+    results = Path(arguments.pop(0)) if arguments and not arguments[0].startswith("-") else None
+    options = {argument.partition("=")[0] for argument in arguments}
+    overrides = [f"retry={','.join([*(status or []), *(cause or [])]) or 'failed'}"]
+    if results:
+        overrides.append(f"results={results}")
+    if options & {"--configfile", "--configfiles"}:
+        named = next((after for before, after in itertools.pairwise(arguments) if "--configfile" in before), None)
+        tree = Tree(results or load_config([Path(named)] if named else []).config.results_folder)
+    else:
+        tree = Tree(results or (load_config([]).config.results_folder if DEFAULT_CONFIG.exists() else Path("results")))
+        tree.read_config()
+        arguments += ["--configfile", str(tree.config)]
+        overrides += [] if results else [f"results={tree.root}"]
+    scheduler = tree.read_state().get("scheduler", "local")
+    if scheduler != "local" and "--profile" not in options:
+        arguments += ["--profile", str(workflow_folder() / "profiles" / scheduler)]
+    if "--config" in arguments:
+        place = arguments.index("--config") + 1
+        _snakemake([*arguments[:place], *overrides, *arguments[place:]])
+    if not tree.plan.exists():
+        raise InputError(f"{tree.root}: no sweep has been planned here; name its results folder")
+    _snakemake([*arguments, "--config", *overrides])

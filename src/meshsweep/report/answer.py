@@ -1,0 +1,127 @@
+"""The best layout of each contest, and whether its lead is real."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from meshsweep.spec.columns import CONTEST
+from meshsweep.spec.layout import Layout
+from meshsweep.spec.run import Row
+
+# Two measurements of one layout differ by this much on a quiet cluster, however steady their steps.
+NOISE_FLOOR = 0.03
+_TOLD_FIRST = ("dp", "tp", "pp", "cp", "micro_batch_size", "batch_accumulation_per_replica")
+
+
+def noise(*rows: Row) -> float:
+    """The relative difference between runs that means nothing."""
+    return max(NOISE_FLOOR, *(row.get("step_time_spread") or 0.0 for row in rows))
+
+
+def is_recommendable(row: Row) -> bool:
+    is_sound = row.get("parity") != "mismatch" and math.isfinite(row.get("loss") or 0.0)
+    return row.get("status") == "completed" and bool(row.get("tok/s/gpu")) and is_sound
+
+
+@dataclass(frozen=True)
+class Contest:
+    rows: Sequence[Row]
+    ranking: Sequence[Row]  # those that can be recommended, fastest first
+
+    @property
+    def best(self) -> Row | None:
+        return self.ranking[0] if self.ranking else None
+
+    @property
+    def lead(self) -> float | None:
+        """Over the runner-up, as a fraction."""
+        return self.ranking[0]["tok/s/gpu"] / self.ranking[1]["tok/s/gpu"] - 1 if len(self.ranking) > 1 else None
+
+    @property
+    def is_clear(self) -> bool:
+        return self.lead is not None and self.lead > noise(*self.ranking[:2])
+
+    @property
+    def certainty(self) -> str:
+        if self.lead is None:
+            return "the only completed layout"
+        return f"{self.lead:.1%} ahead, {'beyond' if self.is_clear else 'within'} noise"
+
+
+def contests(rows: Iterable[Row]) -> list[Contest]:
+    groups: dict[tuple[object, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row.get(column) for column in CONTEST), []).append(row)
+    return [
+        Contest(own, sorted(filter(is_recommendable, own), key=lambda row: -row["tok/s/gpu"]))
+        for own in groups.values()
+    ]
+
+
+def workload_titles(found: Sequence[Contest]) -> list[str]:
+    """A name for each contest's workload, with as much as it takes to tell them apart."""
+    firsts = [contest.rows[0] for contest in found]
+    details = {"seq_len": "sequence {}", "global_batch_size": "batch {}", "vocab_size": "vocabulary {}", "dtype": "{}"}
+    values: dict[tuple[object, ...], set[object]] = {}
+    for row, key in itertools.product(firsts, details):
+        values.setdefault((row.get("experiment"), row.get("model"), key), set()).add(row.get(key))
+    titles = []
+    for row in firsts:
+        names = [row.get("experiment"), row.get("model")]
+        told = [text.format(row.get(key)) for key, text in details.items() if len(values[*names, key]) > 1]
+        titles.append(", ".join([*dict.fromkeys(str(name) for name in names if name), *told]) or "unnamed model")
+    return titles
+
+
+def caveat(row: Row) -> str:
+    """Why a row is not this cluster's measurement on GPUs."""
+    if row.get("imported"):
+        return "imported"
+    return "CPU rehearsal" if row.get("rehearsal") else "CPU ranks" if row.get("device") == "cpu" else ""
+
+
+def caveats(rows: Iterable[Row]) -> str:
+    found = {caveat(row) for row in rows if row.get("status") in ("completed", "oom")}
+    named = ", ".join(sorted(found - {""}))
+    return f"in part {named}" if named and "" in found else named
+
+
+def layout_words(row: Row) -> str:
+    """Such as `dp 2, tp 4, micro-batch 2 x 16, zero_stage 1`."""
+    degrees = [f"{axis} {row[axis]}" for axis in ("dp", "tp", "pp", "cp") if row.get(axis, 1) > 1] or ["one device"]
+    batch = f"micro-batch {row.get('micro_batch_size', '?')} x {row.get('batch_accumulation_per_replica', '?')}"
+    others = [
+        f"{axis} {row[axis]}"
+        for axis, default in vars(Layout()).items()
+        if axis not in _TOLD_FIRST and row.get(axis, default) != default
+    ]
+    return ", ".join([*degrees, batch, *others])
+
+
+def status_counts(rows: Iterable[Row]) -> str:
+    return ", ".join(
+        f"{count} {status}" for status, count in Counter(row.get("status") or "not run" for row in rows).most_common()
+    )
+
+
+def closing_words(rows: Sequence[Row], report: Path) -> str:
+    lines = ["", "Best layout for each GPU count"]
+    found = contests(rows)
+    previous = None
+    for title, contest in sorted(zip(workload_titles(found), found, strict=True), key=lambda pair: pair[0]):
+        lines += [f"  {title}"] if title != previous else []
+        previous, best = title, contest.best
+        gpus = f"{contest.rows[0]['gpus']:>6} GPUs: "
+        if best:
+            figures = [f"{best['tok/s/gpu']:,.0f} tok/s/GPU", f"MFU {best['mfu']:.1f}%" if best.get("mfu") else ""]
+            lines.append(
+                f"{gpus}{best['run_name']}  {'; '.join(filter(None, [*figures, contest.certainty, caveat(best)]))}"
+            )
+        else:
+            lines.append(f"{gpus}no run to recommend ({status_counts(contest.rows)})")
+    if any(row.get("rehearsal") for row in rows):
+        lines.append("A CPU rehearsal's ranks shared cores: its timings say nothing about GPUs.")
+    return "\n".join([*lines, f"{len(rows)} runs: {status_counts(rows)}", f"Report: {report}", ""])

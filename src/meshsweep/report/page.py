@@ -1,0 +1,131 @@
+"""The report: one HTML file that works offline."""
+
+import base64
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import jinja2
+
+import meshsweep
+from meshsweep.files import write_atomic
+from meshsweep.report import memory_figures, speed_figures, time_figures
+from meshsweep.report.answer import Contest, caveat, caveats, contests, layout_words, status_counts, workload_titles
+from meshsweep.report.canvas import Picture, styled
+from meshsweep.report.tables import Table, table_of, words
+from meshsweep.spec.columns import LAYOUT
+from meshsweep.spec.run import Row
+
+_ALWAYS_SHOWN = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "batch_accumulation_per_replica")
+_RESULTS_SHOWN = (
+    *("status", "cause", "tok/s/gpu", "mfu", "step_time_s", "step_time_spread", "peak_memory_gib"),
+    *("predicted_step_time_s", "predicted_memory_gib", "parity", "origin", "run_name"),
+)
+_FAILURES_SHOWN = 200
+_ORIGINS = {
+    "CPU rehearsal": "timed on CPU ranks that shared cores: a rehearsal, which says nothing about GPUs",
+    "CPU ranks": "timed on CPU ranks, not on GPUs",
+    "imported": "imported from earlier results, not measured by this sweep",
+}
+
+
+@dataclass(frozen=True)
+class Section:
+    id: str
+    title: str
+    text: str = ""
+    tables: Sequence[Table] = ()
+    pictures: Sequence[Picture] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    source: str  # what the rows are, in words
+    rows: Sequence[Row]
+    network: Sequence[Row] = ()
+    network_warning: str = ""
+    sections: Sequence[Section] = ()
+    remarks: Sequence[str] = field(default_factory=list)
+
+
+def _pictures(report: Report, found: Sequence[Contest]) -> list[Picture]:
+    with styled():
+        drawn = [
+            speed_figures.best_mfu(found),
+            speed_figures.scaling(found),
+            speed_figures.axis_effects(found),
+            memory_figures.throughput_and_memory(found),
+            memory_figures.memory_frontier(found),
+            time_figures.step_breakdown(found),
+            time_figures.predicted_and_measured(report.rows),
+            time_figures.network_bandwidth(report.network, report.network_warning or caveats(report.rows)),
+        ]
+    return [picture for picture in drawn if picture]
+
+
+def _headroom(row: Row) -> str:
+    peak_gib, capacity_gib = row.get("peak_memory_gib"), row.get("capacity_gib")
+    if peak_gib and capacity_gib:
+        return f"{words(float(capacity_gib - peak_gib))} GiB ({1 - peak_gib / capacity_gib:.0%})"
+    return f"unknown; peak {words(peak_gib)} GiB" if peak_gib else "not measured"
+
+
+def _warnings(rows: Sequence[Row]) -> list[str]:
+    origins = Counter(caveat(row) for row in rows if row.get("status") == "completed")
+    total = origins.total()
+    return [
+        f"{origins[origin]} of {total} completed runs were {text}."
+        for origin, text in _ORIGINS.items()
+        if origins[origin]
+    ]
+
+
+def _failures(rows: Sequence[Row]) -> list[tuple[str, int, Table]]:
+    groups: dict[str, list[Row]] = {}
+    for row in rows:
+        if row.get("status") in ("oom", "timeout", "fail"):
+            groups.setdefault(row.get("cause") or f"{row['status']}, cause unknown", []).append(row)
+    columns = ("experiment", "model", "gpus", "run_name", "attempts", "evidence")
+    return [(cause, len(own), table_of(own[:_FAILURES_SHOWN], columns)) for cause, own in groups.items()]
+
+
+def _all_runs(rows: Sequence[Row]) -> Table:
+    implied = ("nnodes", "global_batch_tokens")
+    optional = [name for name in ("experiment", "trainer", "seq_len", "dtype", *LAYOUT) if name not in implied]
+    varying = [name for name in optional if name not in _ALWAYS_SHOWN and len({row.get(name) for row in rows}) > 1]
+    return table_of([row | {"origin": caveat(row)} for row in rows], [*_ALWAYS_SHOWN, *varying, *_RESULTS_SHOWN])
+
+
+def write_report(report: Report, path: Path, figure_folder: Path | None = None) -> None:
+    found = contests(report.rows)
+    titles = workload_titles(found)
+    first_seen = {title: index for index, title in reversed(list(enumerate(titles)))}
+    answers = sorted(
+        zip(titles, found, strict=True), key=lambda pair: (first_seen[pair[0]], pair[1].rows[0].get("gpus", 0))
+    )
+    pictures = _pictures(report, found)
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("meshsweep.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {
+        "base64": lambda content: base64.b64encode(content).decode(),
+        **{
+            function.__name__.lstrip("_"): function
+            for function in (words, layout_words, caveat, status_counts, _headroom)
+        },
+    }
+    page = environment.get_template("report.html").render(
+        report=report,
+        version=meshsweep.__version__,
+        warnings=[*_warnings(report.rows), *report.remarks],
+        answers=answers,
+        pictures=pictures,
+        failures=_failures(report.rows),
+        all_runs=_all_runs(report.rows),
+    )
+    if figure_folder:
+        figure_folder.mkdir(parents=True, exist_ok=True)
+        for picture in [*pictures, *(picture for section in report.sections for picture in section.pictures)]:
+            write_atomic(figure_folder / f"{picture.name}.png", picture.png)
+    write_atomic(path, page)

@@ -1,0 +1,61 @@
+"""What every target of one invocation shares: the lock, the launcher and the supervisor."""
+
+import atexit
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+
+from meshsweep.launch.attempt import Attempt
+from meshsweep.launch.launcher import Launcher, Task
+from meshsweep.sweep.lock import wait_for_lock
+from meshsweep.sweep.setting import Setting
+from meshsweep.sweep.staging import Staging
+from meshsweep.sweep.supervisor import Supervisor, say
+from meshsweep.sweep.tasks import Tasks
+
+_PROGRESS_EVERY = 1000
+
+
+class Invocation:
+    def __init__(self, setting: Setting) -> None:
+        self.setting = setting
+        self.config, self.tree = setting.config, setting.tree
+        self.tasks = Tasks(self.config, self.tree)
+        self._launcher = Launcher(
+            setting.backend, setting.site, self.config.system.gpus_per_node or 0, self.tree.private
+        )
+        self._staging = Staging(self._launcher, self.config.retry)
+        self.supervisor = Supervisor(self.tree, self._launcher, self._staging.proofs)
+        self._starting = threading.Lock()
+        self._has_started = False
+
+    def unfinished(self, tasks: Iterable[Task]) -> list[Task]:
+        """Reads their folders, and writes nothing."""
+        tasks = list(tasks)
+        for task in tasks:
+            self.supervisor.expect(task)
+        return self._staging.unfinished(tasks)
+
+    def check(self, tasks: Iterable[Task]) -> None:
+        """Stops a sweep of which no job could start."""
+        by_size = {task.job.placement: task for task in tasks}
+        self.setting.backend.check([self._launcher.request(task, Attempt("")) for task in by_size.values()])
+
+    def start(self) -> None:
+        with self._starting:
+            if not self._has_started:
+                self.setting.backend.inherited_fds = [wait_for_lock(self.tree)]
+                self.supervisor.start()
+                atexit.register(self.supervisor.stop)
+                self._has_started = True
+
+    def stage(self, tasks: list[Task]) -> None:
+        self.start()
+        for count, task in enumerate(tasks, 1):
+            self._staging.stage(task)
+            if count % _PROGRESS_EVERY == 0:
+                say(f"wrote the configs of {count:,} of {len(tasks):,} jobs")
+
+    def run(self, folder: Path) -> bool:
+        self.start()
+        return self.supervisor.run(folder)

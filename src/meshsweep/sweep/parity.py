@@ -1,0 +1,47 @@
+"""Whether each layout computed what a reference layout did."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+from meshsweep.spec.model import Dtype
+from meshsweep.spec.records import off_default
+from meshsweep.spec.run import Row, Run
+
+# Relative differences in the loss and in the gradient norm. Layouts differ in the order in which they add.
+TOLERANCES: dict[Dtype, tuple[float, float]] = {"fp32": (1e-4, 1e-3), "fp16": (2e-3, 2e-2), "bf16": (1e-2, 5e-2)}
+# Rounding differences grow as training goes on, and a fault shows at once.
+COMPARED_STEPS = 8
+
+
+def disagreement(steps: Sequence[Row], reference: Sequence[Row], dtype: Dtype) -> float | None:
+    """The largest difference, as a multiple of its tolerance. None if the logs have nothing to compare."""
+    differences = [
+        abs(own[name] - other[name]) / max(abs(other[name]), 1e-12) / tolerance
+        for own, other in zip(steps[:COMPARED_STEPS], reference, strict=False)
+        for name, tolerance in zip(("loss", "grad_norm"), TOLERANCES[dtype], strict=True)
+        if name in own and name in other
+    ]
+    return max((math.inf if math.isnan(value) else value for value in differences), default=None)
+
+
+def _complexity(run: Run) -> tuple[int, ...]:
+    layout = run.layout
+    return layout.tp * layout.pp * layout.cp, layout.dp, len(off_default(layout)), layout.micro_batch_size
+
+
+def parity(results: Mapping[Run, Row], steps_of: Callable[[Run], Sequence[Row]]) -> dict[Run, Row]:
+    """For one experiment. Among runs that train the same model on the same batches, the plainest is the reference."""
+    groups: dict[object, list[Run]] = {}
+    for run, row in results.items():
+        if row.get("status") == "completed" and not row.get("imported"):
+            groups.setdefault((run.workload, run.layout.global_batch_size), []).append(run)
+    verdicts: dict[Run, Row] = {}
+    for runs in groups.values():
+        reference, *others = sorted(runs, key=_complexity)
+        expected = steps_of(reference)
+        verdicts[reference] = {"parity": "reference"}
+        for run in others:
+            excess = disagreement(steps_of(run), expected, run.dtype)
+            word = "unchecked" if excess is None else "match" if excess <= 1 else "mismatch"
+            verdicts[run] = {"parity": word, "parity_error": excess, "parity_reference": reference.name}
+    return verdicts

@@ -1,0 +1,39 @@
+"""The run table of a sweep, finished or not."""
+
+from collections.abc import Iterable, Mapping
+
+from meshsweep.spec.config import Config
+from meshsweep.spec.run import Row, Run
+from meshsweep.spec.table import write_run_table
+from meshsweep.sweep.outcome import outcome, read_steps
+from meshsweep.sweep.parity import parity
+from meshsweep.sweep.tree import Tree, read_planned
+
+
+def collect(tree: Tree, config: Config, planned: Mapping[Run, Row]) -> dict[Run, Row]:
+    # A row that has its status from the plan is never run.
+    results = {run: row if "status" in row else row | outcome(tree, run, config.system) for run, row in planned.items()}
+    for name, experiment in config.experiments.items():
+        if experiment.verify:
+            own = {run: row for run, row in results.items() if run.experiment == name}
+            for run, verdict in parity(own, lambda run: read_steps(tree.root / run.folder)).items():
+                results[run] = results[run] | verdict
+    return results
+
+
+def summary_rows(tree: Tree) -> list[Row]:
+    """By experiment and GPU count, the fastest first."""
+    config = tree.read_config()
+    rows = list(collect(tree, config, read_planned(tree.plan)).values())
+    place = {name: index for index, name in enumerate(config.experiments)}
+    return sorted(rows, key=lambda row: (place[row["experiment"]], row["gpus"], -(row.get("tok/s/gpu") or 0)))
+
+
+def at_gpu_count(rows: Iterable[Row], experiment: str, gpus: int) -> list[Row]:
+    return [row for row in rows if (row["experiment"], row["gpus"]) == (experiment, gpus)]
+
+
+def write_summaries(tree: Tree, rows: list[Row]) -> None:
+    for experiment, gpus in dict.fromkeys((row["experiment"], row["gpus"]) for row in rows):
+        write_run_table(tree.gpu_summary(experiment, gpus), at_gpu_count(rows, experiment, gpus))
+    write_run_table(tree.summary, rows)

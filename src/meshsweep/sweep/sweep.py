@@ -1,0 +1,126 @@
+"""The training runs of one invocation, round by round."""
+
+import functools
+import shutil
+import threading
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+import yaml
+
+import meshsweep
+from meshsweep.files import digest, write_atomic, write_json
+from meshsweep.launch.attempt import VERDICT_FILE, read_attempt
+from meshsweep.launch.launcher import Task
+from meshsweep.parse.trace_ranks import PROFILE_FILE
+from meshsweep.plan.candidates import find_candidates
+from meshsweep.plan.rounds import next_round
+from meshsweep.spec.records import FORMAT_VERSION
+from meshsweep.spec.run import Row, Run
+from meshsweep.spec.table import write_run_table
+from meshsweep.sweep.invocation import Invocation
+from meshsweep.sweep.summary import collect, summary_rows
+from meshsweep.sweep.tree import read_planned
+
+
+class Sweep:
+    """Whether a job needs running is decided here, from its folder. Snakemake's own records play no part in that.
+
+    The files of the rounds lie in a folder that is new whenever there is anything to do, which makes Snakemake do it.
+    """
+
+    def __init__(self, invocation: Invocation) -> None:
+        self.invocation = invocation
+        self.config, self.tree = invocation.config, invocation.tree
+        self.candidates = find_candidates(self.config)
+        self.gpu_counts = list(dict.fromkeys((run.experiment, run.layout.gpus) for run in self.candidates.runs))
+        self._saved_config = self.config.model_dump(mode="json", exclude={"retry", "results"}, exclude_none=True)
+        self._digest = digest([meshsweep.__version__, self._saved_config], 16)
+        self._task = functools.cache(invocation.tasks.training)
+        self._summarizing = threading.Lock()
+        self._rows: list[Row] | None = None
+
+        self.benches = self._benches()
+        state = self.tree.read_state()
+        self._rounds_folder = self.tree.private / state.get("rounds", "none")
+        self.is_finished = state.get("digest") == self._digest and self._is_finished()
+        self._first: dict[Run, Row] = {}
+        self.pending: dict[Path, Task] = {}
+        if not self.is_finished:
+            self._rounds_folder = self.tree.private / f"rounds-{uuid.uuid4().hex[:8]}"
+            self._first = next_round(self.config, self.candidates.runs, {}) | self._measured_outside_limit()
+            tasks = invocation.unfinished([*self.benches, *map(self._task, self._first)])
+            self.pending = {task.folder: task for task in tasks}
+
+    @property
+    def network_counts(self) -> list[int]:
+        return sorted({gpus for _, gpus in self.gpu_counts}) if self.config.network_bench.enabled else []
+
+    def _benches(self) -> list[Task]:
+        dtypes = sorted({run.dtype for run in self.candidates.runs})
+        peaks = [dtype for dtype in dtypes if not self.config.system.described_peak_tflops(dtype)]
+        tasks = self.invocation.tasks
+        return [*map(tasks.matmul, peaks), *(tasks.network(gpus) for gpus in self.network_counts if gpus > 1)]
+
+    def _is_finished(self) -> bool:
+        rounds = [self.round(number) for number in range(len(list(self._rounds_folder.glob("round_*.csv"))))]
+        if len(rounds) < 2 or rounds[-1] or not self.tree.plan.exists():
+            return False
+        return not self.invocation.unfinished([*self.benches, *(self._task(run) for runs in rounds for run in runs)])
+
+    def _measured_outside_limit(self) -> dict[Run, Row]:
+        """Slices that are run one after another add up to one summary."""
+        measured = [run for run in self.candidates.outside_limit if read_attempt(self.tree.root / run.folder)]
+        unfinished = {task.folder for task in self.invocation.unfinished(map(self._task, measured))}
+        return {run: {} for run in measured if self._task(run).folder not in unfinished}
+
+    def round_file(self, number: int | str) -> Path:
+        return self._rounds_folder / f"round_{number}.csv"
+
+    def round(self, number: int) -> Mapping[Run, Row]:
+        is_in_memory = number == 0 and not self.round_file(0).exists()
+        return self._first if is_in_memory else read_planned(self.round_file(number))
+
+    def outputs(self, number: int) -> list[Path]:
+        """The files that exist once a round is over."""
+        benches = [task.folder / VERDICT_FILE for task in self.benches] if number == 0 else []
+        experiments = self.config.experiments
+        return benches + [
+            self.tree.root / run.folder / (PROFILE_FILE if experiments[run.experiment].profiler else VERDICT_FILE)
+            for run in self.round(number)
+        ]
+
+    def write_first_round(self) -> str:
+        self.invocation.stage(list(self.pending.values()))
+        for folder in self.tree.private.glob("rounds-*"):
+            if folder != self._rounds_folder:
+                shutil.rmtree(folder)
+        first = self._with_run_columns(self.round(0))
+        write_atomic(self.tree.config, yaml.safe_dump(self._saved_config, sort_keys=False))
+        write_run_table(self.tree.plan, list(first.values()))
+        state = {"digest": self._digest, "rounds": self._rounds_folder.name}
+        scheduler = self.invocation.setting.backend.name if self.pending else self.tree.read_state().get("scheduler")
+        write_json(self.tree.state, {"format_version": FORMAT_VERSION, **state, "scheduler": scheduler or "local"})
+        write_run_table(self.round_file(0), list(first.values()))
+        return f"{len(first)} runs; {len(self.pending)} jobs to do"
+
+    def write_round(self, number: int) -> str:
+        planned = {run: row for earlier in range(number) for run, row in self.round(earlier).items()}
+        results = collect(self.tree, self.config, planned)
+        chosen = self._with_run_columns(next_round(self.config, self.candidates.runs, results))
+        tasks = self.invocation.unfinished(map(self._task, chosen))
+        self.invocation.stage(tasks)
+        write_run_table(self.tree.plan, list((planned | chosen).values()))
+        write_run_table(self.round_file(number), list(chosen.values()))
+        return f"{len(chosen)} runs; {len(tasks)} jobs to do"
+
+    def _with_run_columns(self, runs: Mapping[Run, Row]) -> dict[Run, Row]:
+        return {run: row | run.to_row() | {"system": self.config.system.name} for run, row in runs.items()}
+
+    def rows(self) -> list[Row]:
+        """The summary, once the last round is over."""
+        with self._summarizing:
+            if self._rows is None:
+                self._rows = summary_rows(self.tree)
+            return self._rows

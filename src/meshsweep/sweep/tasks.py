@@ -1,0 +1,59 @@
+"""Turning what a config asks for into jobs."""
+
+import functools
+from pathlib import Path
+from typing import Any
+
+from meshsweep.launch.launcher import Task
+from meshsweep.plan.estimate import wall_s
+from meshsweep.spec.config import Config
+from meshsweep.spec.job import Job, Matmul, Placement
+from meshsweep.spec.model import Dtype
+from meshsweep.spec.run import Run
+from meshsweep.sweep.harvest import harvest_training
+from meshsweep.sweep.tree import Tree
+from meshsweep.trainers import find_trainer
+
+
+class Tasks:
+    def __init__(self, config: Config, tree: Tree) -> None:
+        self._config = config
+        self._tree = tree
+
+    def job(self, gpus: int, **work: Any) -> Job:
+        system, cluster = self._config.system, self._config.cluster
+        assert system.device != "auto"
+        is_cpu = system.device == "cpu"
+        placement = Placement(
+            device=system.device,
+            gpus=gpus,
+            nnodes=system.nodes_for(gpus),
+            gpu_model="" if is_cpu else system.gpu_model,
+            memory_gib=system.memory_gib if is_cpu else None,
+            threads=system.threads_per_rank if is_cpu else 1,
+        )
+        return Job(
+            placement,
+            env=cluster.env,
+            unset_env=cluster.unset_env,
+            startup_timeout_s=cluster.startup_timeout_s,
+            hang_timeout_s=cluster.hang_timeout_s,
+            **work,
+        )
+
+    def _task(self, folder: Path, job: Job, **hooks: Any) -> Task:
+        return Task(folder, job, wall_s(job, self._config.system), **hooks)
+
+    def training(self, run: Run) -> Task:
+        training = self._config.experiments[run.experiment].training(run)
+        job, folder = self.job(run.layout.gpus, training=training), self._tree.root / run.folder
+        program = functools.partial(find_trainer(run.trainer).program, training, job.placement)
+        return self._task(folder, job, program=program, harvest=functools.partial(harvest_training, folder, training))
+
+    def network(self, gpus: int) -> Task:
+        assert self._config.system.device != "auto"
+        scan = self._config.network_bench.scan(self._config.system.device)
+        return self._task(self._tree.network_job(gpus), self.job(gpus, network=scan))
+
+    def matmul(self, dtype: Dtype) -> Task:
+        return self._task(self._tree.matmul_job(dtype), self.job(1, matmul=Matmul(dtype)))
