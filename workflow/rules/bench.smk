@@ -31,7 +31,7 @@ rule collect_network:
         LOGS / "collect_network" / "{gpus}.log",
     localrule: True
     run:
-        note(log, stages.collect_network(TREE, int(wildcards.gpus)))
+        note(log, stages.collect_network(SWEEP, int(wildcards.gpus)))
 
 
 rule measure_peak:

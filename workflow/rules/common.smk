@@ -62,7 +62,8 @@ def last_round(wildcards):
 
 
 def network_job(wildcards):
-    return TREE.network_job(wildcards.gpus) / VERDICT_FILE if int(wildcards.gpus) > 1 else []
+    folder = TREE.network_job(wildcards.gpus)
+    return folder / VERDICT_FILE if any(task.folder == folder for task in SWEEP.benches) else SWEEP.round_file(0)
 
 
 def measure(output):

@@ -45,3 +45,27 @@ def trace(
     rows = read_ranks(files, warn, batch.fail)
     show(rows, list(TRACE_COLUMNS), output, [*list(TRACE_COLUMNS)[:9], "straggler", "device"])
     batch.end()
+
+
+@app.command()
+def steps(log: Annotated[Path, typer.Argument(help="Plain or gzipped.")], output: Output = None) -> None:
+    """One row a training step, from a log of Megatron-LM, nanotron, torchtitan or meshsweep."""
+    from meshsweep.parse.steps import STEP_LOG_COLUMNS, read_steps
+
+    show(read_steps(log), STEP_LOG_COLUMNS, output)
+
+
+@app.command()
+def network(logs: Logs, output: Output = None) -> None:
+    """Time and bandwidth by message size, from the output of nccl-tests or rccl-tests."""
+    from meshsweep.parse.nccl_tests import read_network
+    from meshsweep.spec.measurements import NETWORK_COLUMNS
+
+    batch, rows = Batch(), []
+    for log in logs:
+        try:
+            rows += [row | {"source": str(log)} for row in read_network(log)]
+        except InputError as error:
+            batch.fail(error)
+    show(rows, list(NETWORK_COLUMNS), output)
+    batch.end()

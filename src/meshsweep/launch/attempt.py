@@ -8,13 +8,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from meshsweep.files import write_atomic, write_json
+from meshsweep.spec.measurements import ATTEMPT_FILE
 from meshsweep.spec.records import FORMAT_VERSION, check_format, from_plain
 from meshsweep.spec.status import Verdict
 
 CONFIG_FILE = "config.yaml"
 LOG_FILE = "log.out"
 STATUS_FILE = "status.txt"
-ATTEMPT_FILE = "attempt.json"
 # Written by the job's own script, so that it never races with the workflow over ATTEMPT_FILE.
 EXIT_FILE = "exit.txt"
 # Snakemake's two: a rule's output, which exists once no attempt will follow, and its log.

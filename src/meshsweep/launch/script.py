@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshsweep.launch.attempt import ATTEMPT_FILE, EXIT_FILE, LOG_FILE, STATUS_FILE
+from meshsweep.launch.attempt import EXIT_FILE, LOG_FILE, STATUS_FILE
 from meshsweep.spec.cluster import Cluster
+from meshsweep.spec.measurements import ATTEMPT_FILE
 
 TOKEN_VARIABLE = "MESHSWEEP_ATTEMPT"
 

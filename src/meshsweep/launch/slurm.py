@@ -67,7 +67,8 @@ def srun(cluster: Cluster, request: Request, *options: str) -> list[str]:
 
 def batch_script(script: Script, request: Request) -> str:
     folder = re.sub(r'(["\\])', r"\\\1", str(script.folder.absolute()))
-    options = ["--job-name=meshsweep", f'--chdir="{folder}"', f"--output={LOG_FILE}", "--open-mode=append"]
+    log = f"{folder.replace('%', '%%')}/{LOG_FILE}"
+    options = ["--job-name=meshsweep", f'--chdir="{folder}"', f'--output="{log}"', "--open-mode=append"]
     # The workflow retries by itself, and keeps each attempt.
     options += ["--no-requeue", "--export=ALL", *sbatch_options(script.cluster, request)]
     return script.text([f"#SBATCH {option}" for option in options], srun(script.cluster, request))

@@ -1,14 +1,24 @@
 """Reading large files in constant memory, whether plain or gzipped."""
 
 import codecs
-import gzip
+import functools
 import re
-import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from meshsweep.errors import InputError
 from meshsweep.files import GIB, MIB
+
+# Jobs judge their own logs, with a Python in which nothing may be installed. Both libraries only add speed.
+try:
+    from ahocorasick_rs import BytesAhoCorasick
+    from isal import igzip as gzip
+    from isal.isal_zlib import error as ZlibError
+except ImportError:
+    import gzip  # type: ignore[no-redef]
+    from zlib import error as ZlibError  # type: ignore[assignment]
+
+    BytesAhoCorasick = None  # type: ignore[assignment,misc]
 
 # Logs and traces shrink 5 to 50 times; what shrinks far more holds nothing but repetition.
 MAX_EXPANSION = 400
@@ -30,7 +40,7 @@ def chunks(path: Path, size_bytes: int) -> Iterator[bytes]:
                 if is_gzip and total_bytes > FREE_EXPANSION_BYTES:
                     _check_expansion(path, total_bytes, raw.tell())
                 yield chunk
-    except (EOFError, zlib.error, gzip.BadGzipFile):
+    except (EOFError, ZlibError, gzip.BadGzipFile):  # type: ignore[misc]
         raise InputError(f"{path}: the gzip data is cut short or damaged") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
@@ -70,16 +80,18 @@ def line_blocks(path: Path) -> Iterator[bytes]:
         yield rest
 
 
-def line_starts(block: bytes, words: Iterable[bytes]) -> list[int]:
-    """Where the lines begin that hold one of the words. `find` is many times faster than a pattern of alternatives."""
-    starts = set()
-    for word in words:
-        position = block.find(word)
-        while position >= 0:
-            starts.add(block.rfind(b"\n", 0, position) + 1)
-            end = block.find(b"\n", position)
-            position = block.find(word, end) if end >= 0 else -1
-    return sorted(starts)
+@functools.cache
+def _finder(words: tuple[bytes, ...]) -> Callable[[bytes], Iterable[int]]:
+    if BytesAhoCorasick is None:
+        pattern = re.compile(b"|".join(map(re.escape, words)))  # type: ignore[unreachable,unused-ignore]
+        return lambda block: (match.start() for match in pattern.finditer(block))
+    automaton = BytesAhoCorasick(words)
+    return lambda block: (start for _, start, _ in automaton.find_matches_as_indexes(block))
+
+
+def line_starts(block: bytes, words: tuple[bytes, ...]) -> list[int]:
+    """Where the lines begin that hold one of the words."""
+    return list(dict.fromkeys(block.rfind(b"\n", 0, position) + 1 for position in _finder(words)(block)))
 
 
 def without_colour(text: bytes) -> bytes:

@@ -5,14 +5,15 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from meshsweep.parse.dialects import ANY_STEP
 from meshsweep.parse.signatures import FINISHED, HARMLESS, KEYWORDS, SIGNATURES, Signature, Weight
 from meshsweep.parse.streams import line_at, line_blocks, line_starts
-from meshsweep.spec.measurements import PROGRESS_MARK
 from meshsweep.spec.status import Verdict
 
 _EVIDENCE_LENGTH = 500
 _EXPLANATION_BYTES = 4000
-_STEP = re.compile(rb"iteration:? +(\d+) ?/ *(\d+) \||step: +\d+ .{0,30}loss|" + PROGRESS_MARK.encode())
+_STEP = re.compile(ANY_STEP.encode())
+_STEP_OF_TOTAL = re.compile(rb"iteration:? +(\d+) ?/ *(\d+) \|")
 _DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
 
 
@@ -84,8 +85,8 @@ def _last_step_start(block: bytes) -> int | None:
     position = block.rfind(b"elapsed")
     position = position if position >= 0 else block.rfind(b"time_per_iteration")
     start = block.rfind(b"\n", 0, max(position, 0)) + 1
-    step = _STEP.search(block, start, position) if position >= 0 else None
-    return start if step and step[1] and int(step[1]) == int(step[2]) else None
+    step = _STEP_OF_TOTAL.search(block, start, position) if position >= 0 else None
+    return start if step and step[1] == step[2] else None
 
 
 def examine(path: Path) -> Finding:

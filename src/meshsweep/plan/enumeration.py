@@ -4,15 +4,15 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from meshsweep.errors import InputError
 from meshsweep.plan.validity import rules_for
 from meshsweep.spec.axes import MAX_COUNT, Counts
 from meshsweep.spec.experiment import Experiment
+from meshsweep.spec.families import FAMILIES
 from meshsweep.spec.layout import Layout
-from meshsweep.spec.model import Dtype
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.system import System
@@ -85,20 +85,24 @@ def _gpu_counts(experiment: Experiment, system: System) -> Sequence[int]:
 
 
 def _workloads(name: str, experiment: Experiment, system: System) -> list[Run]:
-    default_dtype: Dtype = "bf16" if system.device == "cuda" else "fp32"
-    vocabularies = _bounded("vocab_size", experiment.vocab_size) if experiment.vocab_size else [None]
-    axes = (
-        experiment.model,
-        vocabularies,
-        _bounded("seq_len", experiment.seq_len),
-        experiment.dtype or [default_dtype],
-    )
-    if math.prod(map(len, axes)) > 100_000:
-        raise InputError("model: over 100,000 combinations of model, vocab_size, seq_len and dtype; narrow them")
+    sizes = ("vocab_size", "image_size", "patch_size", "seq_len", "decoder_seq_len")
+    axes: dict[str, Sequence[Any]] = {
+        "model": experiment.model,
+        **{key: _bounded(key, getattr(experiment, key)) for key in sizes if getattr(experiment, key)},
+        "dtype": experiment.dtype or ["bf16" if system.device == "cuda" else "fp32"],
+    }
+    if math.prod(map(len, axes.values())) > 100_000:
+        raise InputError("model: over 100,000 combinations of model, sizes and dtype; narrow them")
     workloads: dict[str, Run] = {}
-    for model, vocab_size, seq_len, dtype in itertools.product(*axes):
-        shape = replace(model.shape, vocab_size=vocab_size) if vocab_size else model.shape
-        run = Run(shape, Layout(), seq_len, dtype, experiment.trainer, experiment=name, model=model.name or name)
+    for values in itertools.product(*axes.values()):
+        row = dict(zip(axes, values, strict=True))
+        model = row.pop("model")
+        if FAMILIES[model.shape.family].reads_images:
+            row.pop("seq_len", None)
+            if row.get("image_size", model.shape.image_size) < row.get("patch_size", model.shape.patch_size):
+                continue
+        labels = {"experiment": name, "model": model.name or name, "trainer": experiment.trainer}
+        run = Run.from_row(vars(model.shape) | row | labels)
         # Two names for one shape would share a folder.
         workloads.setdefault(run.name, run)
     return list(workloads.values())
@@ -108,11 +112,21 @@ def _variants(experiment: Experiment) -> list[dict[str, Any]]:
     """The combinations of the axes that leave the GPUs and the batch as they are."""
     axes: dict[str, Sequence[Any]] = {
         "zero_stage": experiment.zero_stage.among(range(4)),
-        "virtual_stages": experiment.virtual_stages.among(range(1, 17))[:64],
+        "virtual_stages": experiment.virtual_stages.among(range(1, 17)) if experiment.virtual_stages else [1],
     }
-    for axis in ("tp_mode", "cp_mode", "pp_schedule", "recompute", "attention", "fused_loss"):
+    for axis in ("zero_group_size", "ulysses_degree"):
+        axes[axis] = _bounded(axis, getattr(experiment, axis)) if getattr(experiment, axis) else [0]
+    for axis in ("tp_mode", "cp_mode", "packed_qkv", "pp_schedule", "recompute", "attention", "fused_loss", "compile"):
         axes[axis] = list(dict.fromkeys(getattr(experiment, axis)))
-    return [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    if math.prod(map(len, axes.values())) > 100_000:
+        raise InputError("the axes have too many combinations; narrow them")
+    variants = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    if not experiment.virtual_stages:
+        # With one stage a rank there would be nothing to interleave.
+        return [
+            variant | {"virtual_stages": 2 if variant["pp_schedule"] == "interleaved" else 1} for variant in variants
+        ]
+    return variants
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 
 from meshsweep.spec.config import Config
-from meshsweep.spec.counts import flops_per_token
 from meshsweep.spec.job import Job
 from meshsweep.spec.run import Run
 from meshsweep.spec.system import System
@@ -18,7 +17,7 @@ _BENCH_S = {"cuda": 120.0, "cpu": 2.0}
 def run_wall_s(run: Run, steps: int, system: System) -> float:
     layout = run.layout
     peak_tflops = system.described_peak_tflops(run.dtype) or _ASSUMED_PEAK_TFLOPS[system.device]
-    busy_s = flops_per_token(run.shape, run.seq_len) * run.tokens_per_step / (layout.gpus * peak_tflops * 1e12)
+    busy_s = run.flops_per_token() * run.tokens_per_step / (layout.gpus * peak_tflops * 1e12)
     bubble = (layout.pp - 1) / layout.batch_accumulation_per_replica
     return STARTUP_S[system.device] + steps * busy_s / ASSUMED_MFU * (1 + bubble)
 

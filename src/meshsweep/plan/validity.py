@@ -2,22 +2,41 @@
 
 from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.rules import Rule
+from meshsweep.spec.run import Run
 from meshsweep.trainers import find_trainer
+
+
+def _has_heads_for_ulysses(run: Run) -> bool:
+    return (
+        run.layout.cp == 1 or run.shape.num_attention_heads % (run.layout.tp * run.layout.ulysses_ranks(run.shape)) == 0
+    )
+
+
+def _is_a_true_hybrid(run: Run) -> bool:
+    ulysses = run.layout.ulysses_ranks(run.shape)
+    return 1 < ulysses < run.layout.cp and run.layout.cp % ulysses == 0
+
 
 RULES = (
     Rule("the GPUs must spread evenly over the nodes", lambda run: run.layout.gpus % run.nnodes == 0),
     Rule("tp must divide the attention heads", lambda run: run.shape.num_attention_heads % run.layout.tp == 0),
     Rule("tp must divide the key-value heads", lambda run: run.shape.num_key_value_heads % run.layout.tp == 0),
     Rule("tp must divide the feed-forward size", lambda run: run.shape.intermediate_size % run.layout.tp == 0),
-    Rule("tp must divide the vocabulary", lambda run: run.shape.vocab_size % run.layout.tp == 0),
-    Rule(
-        "tp_mode reduce_scatter needs tp to divide the sequence",
-        lambda run: not run.layout.sequence_parallel or run.seq_len % run.layout.tp == 0,
-    ),
+    Rule("patch_size must divide image_size", lambda run: run.shape.image_size % (run.shape.patch_size or 1) == 0),
     Rule(
         "every pipeline stage needs a layer",
-        lambda run: run.layout.pp * run.layout.virtual_stages <= run.shape.num_hidden_layers,
+        lambda run: run.layout.pp * run.layout.virtual_stages <= run.shape.total_layers,
     ),
+    Rule(
+        "an interleaved pipeline needs at least 2 virtual_stages",
+        lambda run: run.layout.pp_schedule != "interleaved" or run.layout.virtual_stages > 1,
+    ),
+    Rule("zero_group_size must divide dp x cp", lambda run: run.layout.replicas % run.layout.zero_shards == 0),
+    Rule(
+        "cp_mode hybrid needs cp to be a Ulysses degree times a ring, each above 1",
+        lambda run: run.layout.cp_mode != "hybrid" or _is_a_true_hybrid(run),
+    ),
+    Rule("tp times the Ulysses degree must divide the attention heads", _has_heads_for_ulysses),
 )
 
 _TP_WITHIN_NODE = Rule(
@@ -29,5 +48,5 @@ def rules_for(experiment: Experiment) -> tuple[Rule, ...]:
     is_within_node = experiment.tp_within_node
     if is_within_node is None:
         is_within_node = not (experiment.tp and experiment.tp.listed)
-    own = find_trainer(experiment.trainer).rules(experiment.trainer_options)
+    own = find_trainer(experiment.trainer).rules(experiment)
     return (*RULES, *([_TP_WITHIN_NODE] if is_within_node else []), *own)

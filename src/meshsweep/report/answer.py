@@ -8,12 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshsweep.spec.columns import CONTEST
-from meshsweep.spec.layout import Layout
+from meshsweep.spec.layout import ALWAYS_NAMED, Layout
 from meshsweep.spec.run import Row
 
 # Two measurements of one layout differ by this much on a quiet cluster, however steady their steps.
 NOISE_FLOOR = 0.03
-_TOLD_FIRST = ("dp", "tp", "pp", "cp", "micro_batch_size", "batch_accumulation_per_replica")
 
 
 def noise(*rows: Row) -> float:
@@ -22,7 +21,7 @@ def noise(*rows: Row) -> float:
 
 
 def is_recommendable(row: Row) -> bool:
-    is_sound = row.get("parity") != "mismatch" and math.isfinite(row.get("loss") or 0.0)
+    is_sound = row.get("parity") != "mismatch" and not row.get("doubt") and math.isfinite(row.get("loss") or 0.0)
     return row.get("status") == "completed" and bool(row.get("tok/s/gpu")) and is_sound
 
 
@@ -65,6 +64,7 @@ def workload_titles(found: Sequence[Contest]) -> list[str]:
     """A name for each contest's workload, with as much as it takes to tell them apart."""
     firsts = [contest.rows[0] for contest in found]
     details = {"seq_len": "sequence {}", "global_batch_size": "batch {}", "vocab_size": "vocabulary {}", "dtype": "{}"}
+    details |= {"decoder_seq_len": "decoder sequence {}", "patch_size": "patch {}"}
     values: dict[tuple[object, ...], set[object]] = {}
     for row, key in itertools.product(firsts, details):
         values.setdefault((row.get("experiment"), row.get("model"), key), set()).add(row.get(key))
@@ -96,7 +96,7 @@ def layout_words(row: Row) -> str:
     others = [
         f"{axis} {row[axis]}"
         for axis, default in vars(Layout()).items()
-        if axis not in _TOLD_FIRST and row.get(axis, default) != default
+        if axis not in (*ALWAYS_NAMED, "cp") and row.get(axis) not in (None, default)
     ]
     return ", ".join([*degrees, batch, *others])
 

@@ -19,4 +19,6 @@ def write_sweep_report(tree: Tree) -> None:
     ]
     devices = ", ".join(sorted({row["device_name"] for row in rows if row.get("device_name")}))
     source = f"System {config.system.name}" + (f" ({devices})." if devices else ".")
-    write_report(Report(source, rows, network, sections=sections_of(rows), remarks=remarks), tree.report, tree.figures)
+    imported = {"source" in row for row in network}
+    warning = "imported" if imported == {True} else "in part imported" if True in imported else ""
+    write_report(Report(source, rows, network, warning, sections_of(rows), remarks), tree.report, tree.figures)

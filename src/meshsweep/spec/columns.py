@@ -15,6 +15,17 @@ SHAPE: dict[str, type] = {
     "tie_word_embeddings": bool,
     "seq_len": int,
     "dtype": str,
+    "max_position_embeddings": int,
+    "num_decoder_layers": int,
+    "decoder_seq_len": int,
+    "gated_ffn": bool,
+    "image_size": int,
+    "patch_size": int,
+    "image_dims": int,
+    "image_aspect": int,
+    "num_channels": int,
+    "pooling": str,
+    "positions": str,
 }
 LAYOUT: dict[str, type] = {
     "nnodes": int,
@@ -33,6 +44,10 @@ LAYOUT: dict[str, type] = {
     "recompute": str,
     "attention": str,
     "fused_loss": bool,
+    "compile": bool,
+    "zero_group_size": int,
+    "ulysses_degree": int,
+    "packed_qkv": bool,
     "global_batch_size": int,
     "global_batch_tokens": int,
 }
@@ -67,13 +82,35 @@ RESULT: dict[str, type] = {
     "imported": bool,
     "gpu_hours": float,
     "fallback_of": str,
+    "repeat": int,
+    "doubt": str,
+    "source": str,
     "evidence": str,
 }
+PREDICTION: dict[str, type] = {
+    "predicted_step_time_s": float,
+    "predicted_step_time_low_s": float,
+    "predicted_step_time_high_s": float,
+    "predicted_memory_gib": float,
+    "predicted_fits": bool,
+    "predicted_reason": str,
+}
 PLANNED = IDENTITY | SHAPE | LAYOUT
-COLUMNS = PLANNED | RESULT | {"format_version": int}
+COLUMNS = PLANNED | RESULT | PREDICTION | {"format_version": int}
 
 # What fits on a terminal.
 BRIEF_PLAN = ("experiment", "model", "seq_len", "global_batch_size", "gpus", "dp", "tp", "pp", "run_name")
+BRIEF_RESULT = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "status", "tok/s/gpu", "mfu")
 
 # Runs that agree in these do the same work on the same number of devices, so they compete.
-CONTEST = ("experiment", "model", "vocab_size", "seq_len", "global_batch_size", "dtype", "gpus")
+CONTEST = (
+    "experiment",
+    "model",
+    "vocab_size",
+    "seq_len",
+    "decoder_seq_len",
+    "patch_size",
+    "global_batch_size",
+    "dtype",
+    "gpus",
+)

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator, model_validator
 
 from meshsweep.errors import InputError, suggestion
-from meshsweep.spec.axes import Count, Index, OneOrMore
+from meshsweep.spec.axes import Count, Index, OneOrMore, Several
 from meshsweep.spec.cluster import Cluster, Text
 from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.job import Collective, DeviceType, NetworkScan
 from meshsweep.spec.status import STATUS_OF_CAUSE
 from meshsweep.spec.system import System, load_system
-from meshsweep.spec.validation import KeyProblem, Section
+from meshsweep.spec.validation import ExistingPath, KeyProblem, Section
 
 _SAFE_NAME = re.compile(r"\w(?:[\w.+ -]{0,98}[\w+-])?")
 _RESERVED_NAMES = re.compile(r"network_bench|device_bench|figures|logs|rounds|.*\.(csv|html|txt|yaml)", re.IGNORECASE)
@@ -38,6 +38,10 @@ class NetworkBench(Section):
     """Timed calls at each size. By default 20 on GPUs and 5 on CPU."""
     warmup_iterations: Index = 2
     """Untimed calls at each size."""
+    nccl_tests: str = ""
+    """The folder of nccl-tests' binaries, as jobs see it. They run in place of the built-in bench."""
+    saved: Several[ExistingPath] = ()
+    """Saved output of nccl-tests, as files or folders. A GPU count that it covers is not measured."""
 
     def scan(self, device: DeviceType) -> NetworkScan:
         max_bytes = self.max_bytes or max(self.min_bytes, 2**30 if device == "cuda" else 2**20)
@@ -45,7 +49,7 @@ class NetworkBench(Section):
         while sizes_bytes[-1] * self.factor <= max_bytes:
             sizes_bytes.append(sizes_bytes[-1] * self.factor)
         iterations = self.iterations or (20 if device == "cuda" else 5)
-        return NetworkScan(self.collectives, tuple(sizes_bytes), iterations, self.warmup_iterations)
+        return NetworkScan(self.collectives, tuple(sizes_bytes), iterations, self.warmup_iterations, self.nccl_tests)
 
     @model_validator(mode="after")
     def _consistent(self) -> "NetworkBench":

@@ -1,20 +1,20 @@
 """One experiment of a config: the axes to sweep, and how each run is measured."""
 
 import re
-from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
 
 from meshsweep.errors import InputError
-from meshsweep.spec.axes import Count, CountAxis, Counts, Index, IndexAxis, OneOrMore, Positive
+from meshsweep.spec.axes import Count, CountAxis, Counts, Index, IndexAxis, OneOrMore, Positive, Several
+from meshsweep.spec.families import FAMILIES, columns_of
 from meshsweep.spec.job import Training
 from meshsweep.spec.layout import Attention, CpMode, PpSchedule, Recompute, TpMode
 from meshsweep.spec.model import Dtype
 from meshsweep.spec.model_source import InlineModel, Model, find_model
 from meshsweep.spec.run import Run
-from meshsweep.spec.validation import KeyProblem, Section, shown
+from meshsweep.spec.validation import ExistingPath, KeyProblem, Section, shown
 
 
 def _find_model(given: Any, info: ValidationInfo) -> Model:
@@ -31,10 +31,17 @@ def _parse_limit(given: Any) -> str:
     return text
 
 
+def _model_as_typed(model: Model) -> dict[str, Any]:
+    columns = {column: getattr(model.shape, column) for column in columns_of(model.shape.family)}
+    return {"name": model.name or None} | {
+        column: value for column, value in columns.items() if value != 0 or value is False
+    }
+
+
 ModelChoice = Annotated[
     Model,
     PlainValidator(_find_model, json_schema_input_type=str | InlineModel),
-    PlainSerializer(lambda model: {"name": model.name or None, **asdict(model.shape)}),
+    PlainSerializer(_model_as_typed),
 ]
 
 
@@ -64,8 +71,14 @@ class Experiment(Section):
     """GPU counts. Without it they follow from `nnodes`, or from `dp`, `tp` and `pp`."""
     nnodes: CountAxis | None = None
     """Node counts to keep. Without `gpus`, each stands for that many whole nodes."""
-    seq_len: CountAxis
-    """Tokens in a sample."""
+    seq_len: CountAxis | None = None
+    """Tokens in a sample; for T5, in its encoder. A ViT's follow from its image."""
+    decoder_seq_len: CountAxis | None = None
+    """Tokens in T5's decoder. By default, `seq_len`."""
+    image_size: CountAxis | None = None
+    """Replaces a ViT's image size."""
+    patch_size: CountAxis | None = None
+    """Replaces a ViT's patch size."""
     global_batch_tokens: CountAxis | None = None
     """Tokens in a step, over all replicas."""
     global_batch_size: CountAxis | None = None
@@ -88,20 +101,28 @@ class Experiment(Section):
     """Micro-batches in a step. By default, what the global batch needs."""
     zero_stage: IndexAxis = Counts((0,))
     """0 replicates the optimizer state, 1 shards it, 2 also the gradients, 3 also the weights."""
+    zero_group_size: CountAxis | None = None
+    """Hybrid sharding: ZeRO shards within groups of this many ranks, and replicates across them."""
     tp_mode: OneOrMore[TpMode] = ("reduce_scatter",)
     """`reduce_scatter` is sequence parallelism."""
     cp_mode: OneOrMore[CpMode] = ("ulysses",)
     """How context-parallel ranks exchange the sequence."""
+    ulysses_degree: CountAxis | None = None
+    """The share of `cp` that a `hybrid` gives to Ulysses. By default, the most that leaves a ring."""
+    packed_qkv: OneOrMore[bool] = (True,)
+    """Whether Ulysses sends Q, K and V in one all-to-all."""
     pp_schedule: OneOrMore[PpSchedule] = ("1f1b",)
     """The order of a pipeline's passes."""
-    virtual_stages: CountAxis = Counts((1,))
-    """Stages on each rank of an interleaved pipeline."""
+    virtual_stages: CountAxis | None = None
+    """Stages on each rank of an `interleaved` or `zero_bubble` pipeline. By default 1, and 2 for `interleaved`."""
     recompute: OneOrMore[Recompute] = ("none",)
     """Which activations are recomputed in the backward pass."""
     attention: OneOrMore[Attention] = ("flash",)
     """The attention kernel."""
     fused_loss: OneOrMore[bool] = (False,)
     """Whether cross-entropy is one fused kernel."""
+    compile: OneOrMore[bool] = (False,)
+    """`torch.compile`."""
     tp_within_node: bool | None = None
     """Leaves out layouts whose TP group spans nodes. By default on, unless `tp` lists its values."""
     limit: Annotated[str, BeforeValidator(_parse_limit, json_schema_input_type=int | str)] | None = None
@@ -122,6 +143,8 @@ class Experiment(Section):
     """The largest gradient norm."""
     fallback: bool = True
     """After a run is out of device memory, tries the same global batch with less memory."""
+    earlier_results: Several[ExistingPath] = ()
+    """Whatever `meshsweep import` reads. Runs that these hold as completed or out of memory are not run again."""
     verify: bool = False
     """Compares every layout's losses and gradient norms with those of a reference layout."""
 
@@ -156,6 +179,16 @@ class Experiment(Section):
     def _consistent(self) -> "Experiment":
         if not (self.gpus or self.nnodes or self.dp):
             raise KeyProblem("gpus", "missing; give gpus, nnodes or dp")
+        families = [FAMILIES[model.shape.family] for model in self.model]
+        if not self.seq_len and not all(family.reads_images for family in families):
+            raise KeyProblem("seq_len", "missing; add this key")
+        applies = {
+            "seq_len": not all(family.reads_images for family in families),
+            "decoder_seq_len": any(family.has_decoder for family in families),
+            **dict.fromkeys(("image_size", "patch_size"), any(family.reads_images for family in families)),
+        }
+        for key in (key for key in applies if getattr(self, key) and not applies[key]):
+            raise KeyProblem(key, "means nothing to this kind of model (a ViT takes image_size instead of seq_len)")
         if self.global_batch_tokens and self.global_batch_size:
             raise KeyProblem("global_batch_size", "global_batch_tokens is given too; keep one of them")
         has_batch = self.global_batch_tokens or self.global_batch_size

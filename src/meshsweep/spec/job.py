@@ -46,7 +46,7 @@ class Training:
         """Steps count from 1. Only the timed ones enter a run's step time."""
         if step <= self.warmup_steps:
             return "warmup"
-        return "profiled" if step > self.steps - self.profiled_steps else "timed"
+        return "profiled" if self.profiled_steps and step > self.steps - self.profiled_steps else "timed"
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class NetworkScan:
     sizes_bytes: tuple[int, ...]
     iterations: int
     warmup_iterations: int
+    nccl_tests: str = ""  # the folder of its binaries
 
 
 @dataclass(frozen=True)

@@ -22,12 +22,14 @@ NETWORK_COLUMNS: dict[str, type] = {
     "wrong": int,
     "scope": str,
     "nnodes": int,
+    "source": str,  # the file that a row was read from, if this sweep did not measure it
 }
 
 MATMUL_FILE = "matmul.csv"
 MATMUL_COLUMNS: dict[str, type] = {"dtype": str, "size": int, "time_us": float, "tflops": float}
 
 ENVIRONMENT_FILE = "environment.json"
+ATTEMPT_FILE = "attempt.json"
 TRACE_FOLDER = "profiler"
 
 # Lines of the log that the worker writes for those who watch and judge it.

@@ -5,20 +5,16 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from meshsweep.errors import InputError, suggestion
 from meshsweep.files import read_text
 from meshsweep.spec.axes import Count
-from meshsweep.spec.model import Family, Shape
-from meshsweep.spec.presets import MODELS
-from meshsweep.spec.records import from_plain
+from meshsweep.spec.families import FAMILIES, PRESETS, columns_of, make_shape
+from meshsweep.spec.model import Pooling, Positions, Shape
 from meshsweep.spec.validation import Section, shown, validate
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
-_LLAMA_TYPES = ("llama", "mistral")
-# Each of these makes a different model from the one that we would time.
-_UNSUPPORTED = ("attention_bias", "mlp_bias", "sliding_window", "num_local_experts")
 
 
 class InlineModel(Section):
@@ -26,24 +22,46 @@ class InlineModel(Section):
 
     name: str | None = None
     """The `model` column. By default, the experiment's name."""
-    family: Family = "llama"
-    """The architecture."""
-    num_hidden_layers: Count
-    """Transformer layers."""
-    hidden_size: Count
+    base: str | None = None
+    """A preset, a `config.json` or a hub id, whose values the other keys override."""
+    family: str | None = None
+    """`llama` (the default), `gpt`, `t5` or `vit`."""
+    num_hidden_layers: Count | None = None
+    """Transformer layers; for T5, the encoder's."""
+    hidden_size: Count | None = None
     """Width of the residual stream."""
-    num_attention_heads: Count
+    num_attention_heads: Count | None = None
     """Query heads."""
     num_key_value_heads: Count | None = None
     """Key and value heads. By default, as many as query heads."""
     head_dim: Count | None = None
     """Width of a head. By default, `hidden_size / num_attention_heads`."""
-    intermediate_size: Count
+    intermediate_size: Count | None = None
     """Width of the feed-forward layer."""
-    vocab_size: Count
-    """Tokens in the vocabulary."""
-    tie_word_embeddings: bool = False
-    """Whether the output head shares the embedding's weights."""
+    vocab_size: Count | None = None
+    """Tokens in the vocabulary; for a ViT, classes (by default 1000)."""
+    tie_word_embeddings: bool | None = None
+    """Whether the output head shares the embedding's weights. By default, only for GPT and T5."""
+    max_position_embeddings: Count | None = None
+    """GPT: learned positions. There are never fewer than `seq_len`."""
+    num_decoder_layers: Count | None = None
+    """T5: by default, as many as the encoder has."""
+    gated_ffn: bool | None = None
+    """T5: the gated feed-forward layer of version 1.1."""
+    image_size: Count | None = None
+    """ViT: pixels along a side."""
+    patch_size: Count | None = None
+    """ViT: pixels along a side of a patch."""
+    image_dims: Literal[2, 3] | None = None
+    """ViT: 2 (the default), or 3 for volumes."""
+    image_aspect: Count | None = None
+    """ViT: how many times longer the last side is."""
+    num_channels: Count | None = None
+    """ViT: by default 3."""
+    pooling: Pooling | None = None
+    """ViT: by default `class_token`."""
+    positions: Positions | None = None
+    """ViT: by default `learned`."""
 
 
 @dataclass(frozen=True)
@@ -55,10 +73,10 @@ class Model:
 def find_model(given: Any, folder: Path) -> Model:
     """`folder` is where the config lies; a relative path is looked for there and in the working directory."""
     if isinstance(given, Mapping):
-        return _from_shape(given)
+        return _from_shape(given, folder)
     if not isinstance(given, str) or not given:
         raise InputError(f"expected a preset, a config.json, a hub id or a shape, not {shown(given)}")
-    for name, shape in MODELS.items():
+    for name, shape in PRESETS.items():
         if name.lower() == given.lower():
             return Model(name, shape)
     for path in (Path(given).expanduser(), folder / given):
@@ -70,15 +88,32 @@ def find_model(given: Any, folder: Path) -> Model:
         raise InputError(f"{given}: no such file")
     if _HUB_ID.fullmatch(given):
         return _from_hugging_face(given.split("/")[1], _download_config(given))
-    raise InputError(f"{given} is no preset, file or hub id (owner/name); {suggestion(given, MODELS)}")
+    raise InputError(f"{given} is no preset, file or hub id (owner/name); {suggestion(given, PRESETS)}")
 
 
-def _from_shape(given: Mapping[str, Any]) -> Model:
+def _from_shape(given: Mapping[str, Any], folder: Path) -> Model:
     inline = validate(InlineModel, given)
+    values = inline.model_dump(exclude_none=True, exclude={"name", "base"})
+    below = {}
+    if inline.base:
+        base = find_model(inline.base, folder).shape
+        below = {column: getattr(base, column) for column in columns_of(base.family)}
+        # What the base only derived follows the new values.
+        if base.head_dim * base.num_attention_heads == base.hidden_size:
+            del below["head_dim"]
+        if base.num_key_value_heads == base.num_attention_heads:
+            del below["num_key_value_heads"]
     try:
-        return Model(inline.name or "", from_plain(Shape, inline.model_dump()))
+        shape = make_shape(below | values)
     except ValueError as error:
         raise InputError(str(error)) from None
+    if foreign := [key for key in values if key not in columns_of(shape.family)]:
+        raise InputError(f"{foreign[0]} means nothing to a {shape.family} model; remove it, or set family")
+    if FAMILIES[shape.family].reads_images and (
+        shape.tie_word_embeddings or not (shape.image_size and shape.patch_size)
+    ):
+        raise InputError("a model of images needs image_size and patch_size, and has no embeddings to tie")
+    return Model(inline.name or "", shape)
 
 
 def _from_hugging_face(name: str, path: Path) -> Model:
@@ -87,14 +122,15 @@ def _from_hugging_face(name: str, path: Path) -> Model:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not JSON: {error}") from None
     model_type = config.get("model_type", "llama") if isinstance(config, dict) else None
-    if model_type not in _LLAMA_TYPES:
-        raise InputError(f"{path}: model_type {shown(model_type)} is not supported; use a Llama, or give a shape")
-    for key in _UNSUPPORTED:
-        if config.get(key):
-            raise InputError(f"{path}: {key} is not supported; give a shape to time the model without it")
+    family = next((family for family in FAMILIES if model_type in FAMILIES[family].model_types), None)
+    if not family:
+        known = ", ".join(kind for family in FAMILIES.values() for kind in family.model_types)
+        raise InputError(f"{path}: model_type {shown(model_type)} is not one of {known}; give a shape instead")
     try:
-        return _from_shape({key: config.get(key) for key in InlineModel.model_fields} | {"name": name})
-    except InputError as error:
+        values = FAMILIES[family].from_hugging_face(config)
+        own = {column: values.get(column) for column in columns_of(family)}
+        return _from_shape(own | {"name": name, "family": family}, path.parent)
+    except (InputError, ValueError) as error:
         raise InputError(f"{path}: {error}") from None
 
 

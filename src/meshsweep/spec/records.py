@@ -34,7 +34,7 @@ def from_plain(kind: type[Record], plain: Mapping[str, Any]) -> Record:
     values = {}
     for name, types in _field_types(typing.cast(type, kind)).items():
         value = plain.get(name)
-        if isinstance(value, Mapping):
+        if isinstance(value, dict):
             nested = next((t for t in types if isinstance(t, type) and dataclasses.is_dataclass(t)), None)
             value = from_plain(nested, value) if nested else dict(value)
         if value is not None:

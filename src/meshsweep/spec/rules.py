@@ -23,3 +23,20 @@ def first_broken(rules: Iterable[Rule], run: Run) -> str:
         if not holds(run):
             return reason
     return ""
+
+
+EVEN_VOCABULARY = Rule("tp must divide the vocabulary", lambda run: run.shape.vocab_size % run.layout.tp == 0)
+EVEN_SEQUENCE = Rule(
+    "tp_mode reduce_scatter needs tp to divide the sequence",
+    lambda run: not run.layout.sequence_parallel or run.seq_len % (run.layout.tp * run.layout.cp) == 0,
+)
+ENOUGH_MICRO_BATCHES = Rule(
+    "the pipeline needs at least as many micro-batches as pp",
+    lambda run: run.layout.batch_accumulation_per_replica >= run.layout.pp or run.layout.pp_schedule == "gpipe",
+)
+WHOLE_ROUNDS = Rule(
+    "this schedule needs pp to divide the number of micro-batches",
+    lambda run: (
+        run.layout.pp_schedule in ("1f1b", "gpipe") or run.layout.batch_accumulation_per_replica % run.layout.pp == 0
+    ),
+)

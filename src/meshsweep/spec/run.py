@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.files import digest
+from meshsweep.spec import counts
+from meshsweep.spec.anatomy import image_tokens
+from meshsweep.spec.families import columns_of, make_shape
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.model import Dtype, Shape
 from meshsweep.spec.records import from_plain, off_default
@@ -24,15 +27,22 @@ class Run:
     nnodes: int = 1
     experiment: str = ""
     model: str = ""
+    decoder_seq_len: int = 0
+    repeat: int = 0  # counts further measurements of the same run
 
     @property
     def name(self) -> str:
-        return f"{self.layout.label}_{self.workload}"
+        return f"{self.layout.label}{f'_repeat-{self.repeat}' if self.repeat else ''}_{self.workload}"
 
     @property
     def workload(self) -> str:
         """A hash of what is trained, and with which trainer."""
-        return _workload_hash(self.shape, self.seq_len, self.dtype, self.trainer)
+        return _workload_hash(self.shape, self.seq_len, self.dtype, self.trainer, self.decoder_seq_len)
+
+    @property
+    def identity(self) -> tuple[str, Layout]:
+        """The same for two runs that measure the same thing, whatever they are called."""
+        return self.workload, self.layout.collapsed()
 
     @property
     def folder(self) -> Path:
@@ -43,30 +53,67 @@ class Run:
     def tokens_per_step(self) -> int:
         return self.layout.global_batch_size * self.seq_len
 
+    def flops_per_token(self, causal: bool = False) -> float:
+        return counts.flops_per_token(self.shape, self.seq_len, causal, self.decoder_seq_len)
+
+    def stage_layers(self) -> list[range]:
+        """Stage i is on pipeline rank i % pp."""
+        stages = self.layout.pp * self.layout.virtual_stages
+        return counts.stage_layers(self.shape, self.seq_len, stages, self.decoder_seq_len)
+
     def with_layout(self, layout: Layout, nnodes: int | None = None) -> "Run":
         return Run(**{**vars(self), "layout": layout, "nnodes": nnodes or self.nnodes})
 
     def to_row(self) -> Row:
-        return {
+        row = {
             "experiment": self.experiment,
             "model": self.model,
             "run_name": self.name,
             "trainer": self.trainer,
-            **vars(self.shape),
+            **{column: getattr(self.shape, column) for column in columns_of(self.shape.family)},
             "seq_len": self.seq_len,
+            "decoder_seq_len": self.decoder_seq_len,
             "dtype": self.dtype,
             "nnodes": self.nnodes,
             "gpus": self.layout.gpus,
             **vars(self.layout),
             "global_batch_size": self.layout.global_batch_size,
             "global_batch_tokens": self.tokens_per_step,
+            "repeat": self.repeat,
         }
+        return row | {column: row.get(column) or None for column in _ZERO_IS_EMPTY}
 
     @staticmethod
     def from_row(row: Mapping[str, Any]) -> "Run":
-        return from_plain(Run, {**row, "shape": row, "layout": row})
+        """Raises ValueError for a row that describes no run."""
+        shape = _shape_of(*map(row.get, _SHAPE_FIELDS))
+        seq_len = row.get("seq_len") or (image_tokens(shape) if shape.image_size and shape.patch_size else 0)
+        if not seq_len:
+            raise ValueError("seq_len is missing")
+        layout = {axis: value for axis in _LAYOUT_FIELDS if (value := row.get(axis)) is not None}
+        if not row.get("dp") and row.get("gpus"):
+            layout["dp"] = max(1, row["gpus"] // Layout(**layout).gpus)
+        if not row.get("batch_accumulation_per_replica"):
+            samples = row.get("global_batch_size") or (row.get("global_batch_tokens") or 0) // seq_len
+            layout["batch_accumulation_per_replica"] = max(1, samples // Layout(**layout).global_batch_size)
+        own = {"shape": shape, "layout": Layout(**layout), "seq_len": seq_len}
+        own["decoder_seq_len"] = (row.get("decoder_seq_len") or seq_len) if shape.num_decoder_layers else 0
+        run = from_plain(Run, {**row, **own})
+        if run.layout.gpus != (row.get("gpus") or run.layout.gpus):
+            raise ValueError(f"gpus is {row['gpus']}, but dp x tp x pp x cp is {run.layout.gpus}")
+        return run
+
+
+_SHAPE_FIELDS = tuple(Shape.__dataclass_fields__)
+_LAYOUT_FIELDS = tuple(Layout.__dataclass_fields__)
+_ZERO_IS_EMPTY = ("decoder_seq_len", "max_position_embeddings", "zero_group_size", "ulysses_degree", "repeat")
+
+
+@functools.lru_cache(maxsize=4096)
+def _shape_of(*values: Any) -> Shape:
+    return make_shape(dict(zip(_SHAPE_FIELDS, values, strict=True)))
 
 
 @functools.cache
-def _workload_hash(shape: Shape, seq_len: int, dtype: Dtype, trainer: str) -> str:
-    return digest([off_default(shape), seq_len, dtype, trainer], 6)
+def _workload_hash(shape: Shape, seq_len: int, dtype: Dtype, trainer: str, decoder_seq_len: int) -> str:
+    return digest([off_default(shape), seq_len, dtype, trainer, *filter(None, [decoder_seq_len])], 6)

@@ -12,7 +12,7 @@ from meshsweep.spec.columns import COLUMNS, FORMAT_VERSION
 from meshsweep.spec.run import Row
 
 # A spreadsheet would run such text as a formula. The apostrophe that guards it is dropped on reading.
-_FORMULA = re.compile(r"'*[=+\-@\t\r]")
+_FORMULA = re.compile(r"'*(?:[=+@\t\r]|-(?![\d.]+(?:[eE][-+]?\d+)?$))")
 
 
 def format_cell(value: Any) -> str:

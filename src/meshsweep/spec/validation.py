@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError, ValidationInfo, model_validator
 
 from meshsweep.errors import InputError, suggestion
 
@@ -31,6 +31,16 @@ class Section(BaseModel):
         # A key with nothing after it is as good as left out.
         return {key: value for key, value in given.items() if value is not None}
 
+
+def existing_path(given: str, info: ValidationInfo) -> str:
+    for path in (Path(given).expanduser(), (info.context or Path()) / given):
+        if given and path.exists():
+            return str(path.absolute())
+    raise ValueError(f"{given}: no such file or folder")
+
+
+# Looked for in the working directory, then beside the config.
+ExistingPath = Annotated[str, AfterValidator(existing_path)]
 
 SectionT = TypeVar("SectionT", bound=Section)
 

@@ -24,8 +24,9 @@ def harvest_training(folder: Path, training: Training) -> Verdict | None:
             return Verdict.failure("error", str(error))
         for step in steps:
             step["phase"] = training.phase(step["step"])
-            if step.get("step_time_s"):
-                step |= rates(training.run, step["step_time_s"], None)
+            rate = step.get("tok/s/gpu") and step["tok/s/gpu"] * training.run.layout.gpus
+            if step_time_s := step.get("step_time_s") or (rate and training.run.tokens_per_step / rate):
+                step |= rates(training.run, step_time_s, None)
         write_atomic(folder / STEPS_FILE, to_csv(steps, list(STEP_COLUMNS)))
     if summarize_steps(read_steps(folder)):
         return None

@@ -25,7 +25,8 @@ class Invocation:
             setting.backend, setting.site, self.config.system.gpus_per_node or 0, self.tree.private
         )
         self._staging = Staging(self._launcher, self.config.retry)
-        self.supervisor = Supervisor(self.tree, self._launcher, self._staging.proofs)
+        self.proofs = self._staging.proofs
+        self.supervisor = Supervisor(self.tree, self._launcher, self.proofs)
         self._starting = threading.Lock()
         self._has_started = False
 

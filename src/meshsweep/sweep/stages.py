@@ -14,10 +14,13 @@ from meshsweep.sweep.sweep import Sweep
 from meshsweep.sweep.tree import Tree
 
 
-def collect_network(tree: Tree, gpus: int) -> str:
-    folder = tree.network_job(gpus)
+def collect_network(sweep: Sweep, gpus: int) -> str:
+    tree, folder = sweep.tree, sweep.tree.network_job(gpus)
     rows, text, status = [], b"One device has no network to measure.\n", "nothing to measure"
-    if gpus > 1:
+    if gpus in sweep.saved_network:
+        rows, status = sweep.saved_network[gpus], "imported"
+        text = "".join(f"Imported from {source}\n" for source in dict.fromkeys(row["source"] for row in rows)).encode()
+    elif gpus > 1:
         rows = read_own_csv(folder / NETWORK_FILE, NETWORK_COLUMNS)
         text = (folder / LOG_FILE).read_bytes() if (folder / LOG_FILE).exists() else b""
         status = standing(folder, gpus)["status"]

@@ -11,7 +11,6 @@ from meshsweep.sweep.tree import Tree, read_planned
 
 
 def collect(tree: Tree, config: Config, planned: Mapping[Run, Row]) -> dict[Run, Row]:
-    # A row that has its status from the plan is never run.
     results = {run: row if "status" in row else row | outcome(tree, run, config.system) for run, row in planned.items()}
     for name, experiment in config.experiments.items():
         if experiment.verify:

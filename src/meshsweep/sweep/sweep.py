@@ -19,7 +19,9 @@ from meshsweep.plan.rounds import next_round
 from meshsweep.spec.records import FORMAT_VERSION
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.table import write_run_table
+from meshsweep.sweep.earlier import Earlier
 from meshsweep.sweep.invocation import Invocation
+from meshsweep.sweep.nccl_tests import saved_rows
 from meshsweep.sweep.summary import collect, summary_rows
 from meshsweep.sweep.tree import read_planned
 
@@ -36,7 +38,10 @@ class Sweep:
         self.candidates = find_candidates(self.config)
         self.gpu_counts = list(dict.fromkeys((run.experiment, run.layout.gpus) for run in self.candidates.runs))
         self._saved_config = self.config.model_dump(mode="json", exclude={"retry", "results"}, exclude_none=True)
-        self._digest = digest([meshsweep.__version__, self._saved_config], 16)
+        self._earlier = Earlier(self.config)
+        self.saved_network = saved_rows(self.config.network_bench.saved)
+        borrowed = [list(self._earlier.results.values()), list(self.saved_network.values())]
+        self._digest = digest([meshsweep.__version__, self._saved_config, borrowed], 16)
         self._task = functools.cache(invocation.tasks.training)
         self._summarizing = threading.Lock()
         self._rows: list[Row] | None = None
@@ -49,8 +54,8 @@ class Sweep:
         self.pending: dict[Path, Task] = {}
         if not self.is_finished:
             self._rounds_folder = self.tree.private / f"rounds-{uuid.uuid4().hex[:8]}"
-            self._first = next_round(self.config, self.candidates.runs, {}) | self._measured_outside_limit()
-            tasks = invocation.unfinished([*self.benches, *map(self._task, self._first)])
+            self._first = self._next_round({}) | self._measured_outside_limit()
+            tasks = invocation.unfinished([*self.benches, *self._tasks(self._first)])
             self.pending = {task.folder: task for task in tasks}
 
     @property
@@ -61,13 +66,33 @@ class Sweep:
         dtypes = sorted({run.dtype for run in self.candidates.runs})
         peaks = [dtype for dtype in dtypes if not self.config.system.described_peak_tflops(dtype)]
         tasks = self.invocation.tasks
-        return [*map(tasks.matmul, peaks), *(tasks.network(gpus) for gpus in self.network_counts if gpus > 1)]
+        return [
+            *map(tasks.matmul, peaks),
+            *map(tasks.network, sorted(set(self.network_counts) - {1, *self.saved_network})),
+        ]
+
+    def _tasks(self, runs: Mapping[Run, Row]) -> list[Task]:
+        """A row that has its status from the plan is never run."""
+        return [self._task(run) for run, row in runs.items() if "status" not in row]
+
+    def _next_round(self, results: Mapping[Run, Row]) -> dict[Run, Row]:
+        chosen = next_round(self.config, self.candidates.runs, results)
+        for run in chosen:
+            # A measurement of our own is better than an imported one.
+            if (result := self._earlier.result_of(run)) and self.invocation.unfinished([self._task(run)]):
+                chosen[run] |= result
+                if result["status"] == "oom":
+                    self.invocation.proofs.add(run)
+        return chosen
 
     def _is_finished(self) -> bool:
         rounds = [self.round(number) for number in range(len(list(self._rounds_folder.glob("round_*.csv"))))]
         if len(rounds) < 2 or rounds[-1] or not self.tree.plan.exists():
             return False
-        return not self.invocation.unfinished([*self.benches, *(self._task(run) for runs in rounds for run in runs)])
+        for run, row in (pair for runs in rounds for pair in runs.items()):
+            if row.get("status") == "oom":
+                self.invocation.proofs.add(run)
+        return not self.invocation.unfinished([*self.benches, *(task for runs in rounds for task in self._tasks(runs))])
 
     def _measured_outside_limit(self) -> dict[Run, Row]:
         """Slices that are run one after another add up to one summary."""
@@ -88,7 +113,8 @@ class Sweep:
         experiments = self.config.experiments
         return benches + [
             self.tree.root / run.folder / (PROFILE_FILE if experiments[run.experiment].profiler else VERDICT_FILE)
-            for run in self.round(number)
+            for run, row in self.round(number).items()
+            if "status" not in row
         ]
 
     def write_first_round(self) -> str:
@@ -108,8 +134,8 @@ class Sweep:
     def write_round(self, number: int) -> str:
         planned = {run: row for earlier in range(number) for run, row in self.round(earlier).items()}
         results = collect(self.tree, self.config, planned)
-        chosen = self._with_run_columns(next_round(self.config, self.candidates.runs, results))
-        tasks = self.invocation.unfinished(map(self._task, chosen))
+        chosen = self._with_run_columns(self._next_round(results))
+        tasks = self.invocation.unfinished(self._tasks(chosen))
         self.invocation.stage(tasks)
         write_run_table(self.tree.plan, list((planned | chosen).values()))
         write_run_table(self.round_file(number), list(chosen.values()))

@@ -10,6 +10,7 @@ from meshsweep.spec.config import Config
 from meshsweep.spec.job import Job, Matmul, Placement
 from meshsweep.spec.model import Dtype
 from meshsweep.spec.run import Run
+from meshsweep.sweep import nccl_tests
 from meshsweep.sweep.harvest import harvest_training
 from meshsweep.sweep.tree import Tree
 from meshsweep.trainers import find_trainer
@@ -53,7 +54,11 @@ class Tasks:
     def network(self, gpus: int) -> Task:
         assert self._config.system.device != "auto"
         scan = self._config.network_bench.scan(self._config.system.device)
-        return self._task(self._tree.network_job(gpus), self.job(gpus, network=scan))
+        job, folder = self.job(gpus, network=scan), self._tree.network_job(gpus)
+        program = functools.partial(nccl_tests.program, scan, job.placement)
+        return self._task(
+            folder, job, program=program, harvest=functools.partial(nccl_tests.harvest, folder, job.placement)
+        )
 
     def matmul(self, dtype: Dtype) -> Task:
         return self._task(self._tree.matmul_job(dtype), self.job(1, matmul=Matmul(dtype)))

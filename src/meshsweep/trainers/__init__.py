@@ -7,7 +7,10 @@ from meshsweep.errors import InputError, suggestion
 from meshsweep.trainers.base import Trainer
 
 ENTRY_POINT_GROUP = "meshsweep.trainers"
-_BUILT_IN = {name: f"meshsweep.trainers.{name}:{name.title()}" for name in ("native",)}
+_BUILT_IN = {
+    name: f"meshsweep.trainers.{name}:{name.title()}"
+    for name in ("native", "nanotron", "megatron", "torchtitan", "command")
+}
 
 
 @functools.cache

@@ -2,12 +2,18 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
+from meshsweep.parse.steps import read_steps
+from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.rules import Rule
 from meshsweep.spec.run import Row
 from meshsweep.spec.validation import Section
+
+# For a program's command: the worker's own Python, which is the one inside a container, and the run's folder.
+PYTHON = '"$MESHSWEEP_PYTHON"'
+RUN_FOLDER = '"$MESHSWEEP_RUN_DIR"'
 
 
 class NoOptions(Section):
@@ -17,8 +23,10 @@ class NoOptions(Section):
 class Trainer:
     # Validates an experiment's `trainer_options`. Its dump is `Training.options`, and a change repeats the runs.
     options: ClassVar[type[Section]] = NoOptions
+    # Those of the files of `program` that a user would train with.
+    config_files: ClassVar[Sequence[str]] = ()
 
-    def rules(self, options: dict[str, Any]) -> Sequence[Rule]:
+    def rules(self, experiment: Experiment) -> Sequence[Rule]:
         """What a run must satisfy. Planning leaves the others out, with the reason."""
         return ()
 
@@ -27,5 +35,5 @@ class Trainer:
         return None
 
     def read_steps(self, log: Path, training: Training) -> list[Row]:
-        """A row a step, with `step` and `step_time_s`, and if known `loss`, `grad_norm` and `peak_memory_gib`."""
-        return []
+        """A row a step, counted from 1, with `step_time_s` or `tok/s/gpu`; if known, `loss` and `grad_norm` too."""
+        return list(read_steps(log))

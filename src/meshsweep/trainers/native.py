@@ -1,8 +1,8 @@
 """The built-in trainer, which `meshsweep.worker` runs."""
 
 from collections.abc import Sequence
-from typing import Any
 
+from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.rules import Rule, only
 from meshsweep.trainers.base import Trainer
 
@@ -21,5 +21,5 @@ RULES = (
 
 
 class Native(Trainer):
-    def rules(self, options: dict[str, Any]) -> Sequence[Rule]:
+    def rules(self, experiment: Experiment) -> Sequence[Rule]:
         return RULES

@@ -3,8 +3,6 @@
 import contextlib
 import datetime
 import os
-import platform
-import re
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from torch.profiler import ProfilerActivity
 from meshsweep.files import GIB
 from meshsweep.spec.job import Placement
 from meshsweep.spec.model import Dtype
+from meshsweep.worker.environment import cpu_name
 from meshsweep.worker.memory import TensorMemory
 
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
@@ -52,9 +51,7 @@ class Device:
         return self._memory.limit_bytes and self._memory.limit_bytes / GIB
 
     def name(self) -> str:
-        cpuinfo = Path("/proc/cpuinfo")
-        model = re.search(r"model name\s*: (.+)", cpuinfo.read_text()) if cpuinfo.exists() else None
-        return model[1] if model else platform.machine()
+        return cpu_name()
 
     def library_versions(self) -> dict[str, str]:
         return {}

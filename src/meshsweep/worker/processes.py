@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NoReturn
 
 STACK_SIGNAL = signal.SIGUSR1
@@ -30,9 +31,27 @@ class Rank:
         return self.exit_code
 
     def send(self, number: int) -> None:
-        if self.exit_code is None:
+        """To the rank's process group, which holds whatever it has started."""
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, number)
+
+    def kill_with_children(self) -> None:
+        # A launcher such as torchrun puts its own ranks into other groups.
+        for pid in _descendants(self.pid) if self.exit_code is None else ():
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)
+                os.kill(pid, signal.SIGKILL)
+        self.send(signal.SIGKILL)
+
+
+def _descendants(ancestor: int) -> list[int]:
+    children: dict[int, list[int]] = {}
+    for stat in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            children.setdefault(int(stat.read_bytes().rpartition(b")")[2].split()[1]), []).append(int(stat.parent.name))
+    found = [ancestor]
+    for pid in found:
+        found += children.get(pid, [])
+    return found
 
 
 def start_rank(rank: int, env: dict[str, str], work: Callable[[], None]) -> Rank:
@@ -53,8 +72,8 @@ def _become_rank(parent: int, output: int, env: dict[str, str], work: Callable[[
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != parent:
             os._exit(1)
-        # On Ctrl-C the node's process ends the ranks, so that they write no misleading errors.
-        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        # In a group of its own it gets no Ctrl-C: the node's process ends it, before it can write a misleading error.
+        os.setpgid(0, 0)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(output, 1)

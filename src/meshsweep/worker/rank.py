@@ -4,12 +4,14 @@ import datetime
 import importlib
 import os
 from collections.abc import Callable
+from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from meshsweep.spec.job import Job
 from meshsweep.worker.device import Device, open_device
-from meshsweep.worker.environment import record_environment
+from meshsweep.worker.environment import place, record_environment
 
 
 def task_of(job: Job) -> Callable[[Job, Device], None]:
@@ -24,7 +26,10 @@ def run_rank(job: Job) -> None:
     # Longer than the watch waits, so that a hang ends with every rank's stack in the log.
     timeout_s = max(job.startup_timeout_s, job.hang_timeout_s) + 60
     device.join_ranks(datetime.timedelta(seconds=timeout_s))
-    record_environment(job, device)
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, place(device.name()))
+    if dist.get_rank() == 0:
+        record_environment(job, ranks, {"torch": torch.__version__} | device.library_versions(), device.capacity_gib())
     task_of(job)(job, device)
     device.barrier()
     dist.destroy_process_group()

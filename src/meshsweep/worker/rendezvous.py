@@ -1,25 +1,38 @@
 """How the nodes of an attempt find each other and share news, through the job's folder."""
 
-import os
+import json
 import shutil
 import socket
 import sys
 import time
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from meshsweep.files import write_atomic
-from meshsweep.spec.measurements import HANG_MARK
+from meshsweep.spec.measurements import ATTEMPT_FILE, HANG_MARK
 
 _POLL_S = 0.1
 
 
-def node_name() -> str:
-    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+def torch_variables(places: Sequence[Mapping[str, Any]], node: int, per_node: int) -> dict[str, str]:
+    """Those that torchrun would set for every rank of this node."""
+    is_one_host = len({place["host"] for place in places}) == 1
+    variables = {
+        "MASTER_ADDR": "127.0.0.1" if is_one_host else places[0]["host"],
+        "MASTER_PORT": places[0]["port"],
+        "WORLD_SIZE": len(places) * per_node,
+        "LOCAL_WORLD_SIZE": per_node,
+        "NODE_RANK": node,
+        "GROUP_RANK": node,
+    }
+    return {name: str(value) for name, value in variables.items()}
 
 
 class Rendezvous:
     def __init__(self, attempt: str, node: int, nodes: int) -> None:
         self._folder = Path(f".rendezvous-{attempt}")
+        self._attempt = attempt
         self._node = node
         self._nodes = nodes
         self._reservation = socket.socket()
@@ -35,13 +48,17 @@ class Rendezvous:
         if self._node == 0:
             shutil.rmtree(self._folder, ignore_errors=True)
 
-    def meet(self, timeout_s: float) -> dict[str, str]:
-        """Waits for every node, and gives the variables that torch.distributed starts from."""
-        own = f"{socket.gethostname()} {self._reservation.getsockname()[1]}"
-        addresses = self._exchange(own, timeout_s) if self._nodes > 1 else [own]
-        host, port = addresses[0].split()
-        is_one_host = all(address.split()[0] == host for address in addresses)
-        return {"MASTER_ADDR": "127.0.0.1" if is_one_host else host, "MASTER_PORT": port}
+    def meet(self, place: Mapping[str, Any], timeout_s: float) -> list[dict[str, Any]]:
+        """Waits for every node, and gives their places, each with a free port."""
+        own = json.dumps({**place, "port": self._reservation.getsockname()[1]})
+        return [json.loads(text) for text in (self._exchange(own, timeout_s) if self._nodes > 1 else [own])]
+
+    def is_superseded(self) -> bool:
+        """A job on a node that was given up for dead may run on, and must not write into the next attempt."""
+        try:
+            return bool(self._attempt) and self._attempt not in Path(ATTEMPT_FILE).read_text()
+        except OSError:
+            return False
 
     def _exchange(self, own: str, timeout_s: float) -> list[str]:
         self.post(f"node-{self._node}", own)

@@ -25,5 +25,5 @@ class RowLog:
         self._count += 1
         if self._stream:
             self._stream.write(to_csv([row], self._columns, has_header=False))
-            fields = " | ".join(f"{name}: {row[name]}" for name in self._columns if name != "step")
+            fields = " | ".join(f"{name}: {row[name]}" for name in self._columns if name in row and name != "step")
             print(f"{PROGRESS_MARK} {self._count} | {fields}", flush=True)

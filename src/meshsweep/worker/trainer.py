@@ -3,7 +3,6 @@
 import torch
 from torch.profiler import record_function
 
-from meshsweep.spec.counts import stage_layers
 from meshsweep.spec.job import Training
 from meshsweep.worker.data import token_batch
 from meshsweep.worker.device import TORCH_DTYPES
@@ -25,7 +24,7 @@ class Trainer:
         run, layout, dtype = training.run, training.run.layout, TORCH_DTYPES[training.run.dtype]
         self.mesh = build_mesh(layout, device.type)
 
-        layers = stage_layers(run.shape, run.seq_len, layout.pp)[self.mesh.pp.get_local_rank()]
+        layers = run.stage_layers()[self.mesh.pp.get_local_rank()]
         self.model = Llama(run.shape, run.seq_len, layers, device, dtype)
         if layout.tp > 1:
             apply_tensor_parallel(self.model, self.mesh.tp, layout.sequence_parallel)

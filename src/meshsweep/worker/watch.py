@@ -10,13 +10,16 @@ from pathlib import Path
 
 from meshsweep.spec.job import Job
 from meshsweep.spec.measurements import HANG_MARK, INTERRUPTED_MARK, PROGRESS_MARK
+from meshsweep.worker.environment import node_name
 from meshsweep.worker.processes import STACK_SIGNAL, Rank
-from meshsweep.worker.rendezvous import Rendezvous, node_name
+from meshsweep.worker.rendezvous import Rendezvous
 
 # Output and exits wake the watch at once; between them it stays off the cores that are being timed.
 _TICK_S = 0.5
 _STACK_WAIT_S = 3.0
 _STDIN = 0
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_SUPERSEDED_CHECK_S = 5.0
 
 
 class Watch:
@@ -28,11 +31,12 @@ class Watch:
         self._selector = selectors.SelectSelector()
         if lifeline:
             self._selector.register(_STDIN, selectors.EVENT_READ)
-        self._progress = re.compile(re.escape(PROGRESS_MARK).encode())
+        self._progress = re.compile(job.program.progress_pattern if job.program else PROGRESS_MARK)
         self._heartbeat = ""
         self._quiet_since = time.monotonic()
         self._allowed_quiet_s = job.startup_timeout_s
         self._interruption = ""
+        self._next_check = 0.0
         self._host_oom_kills = _host_oom_kills()
 
     def __enter__(self) -> "Watch":
@@ -40,7 +44,7 @@ class Watch:
 
     def __exit__(self, *exception: object) -> None:
         for rank in self._ranks:
-            rank.send(signal.SIGKILL)
+            rank.kill_with_children()
         deadline = time.monotonic() + _STACK_WAIT_S
         while any(rank.poll() is None for rank in self._ranks) and time.monotonic() < deadline:
             time.sleep(0.01)
@@ -58,6 +62,10 @@ class Watch:
             is_exiting = len(self._unfinished_lines) < sum(rank.exit_code is None for rank in self._ranks)
             self._copy_output(0.01 if is_exiting else _TICK_S)
             exit_codes = [rank.poll() for rank in self._ranks]
+            if time.monotonic() > self._next_check:
+                self._next_check = time.monotonic() + _SUPERSEDED_CHECK_S
+                if self._rendezvous.is_superseded():
+                    self._interrupt("another attempt has taken this one's place")
             if self._interruption:
                 _say(f"{INTERRUPTED_MARK} {self._interruption}")
                 return 130
@@ -85,7 +93,7 @@ class Watch:
         return bool(ready)
 
     def _copy(self, rank: Rank, chunk: bytes) -> None:
-        *lines, rest = (self._unfinished_lines.pop(rank.rank) + chunk).split(b"\n")
+        *lines, rest = (self._unfinished_lines.pop(rank.rank) + chunk.replace(b"\r", b"\n")).split(b"\n")
         if chunk:
             self._unfinished_lines[rank.rank] = rest
         elif rest:
@@ -93,7 +101,7 @@ class Watch:
         label = f"[rank{rank.rank}@{node_name()}] ".encode()
         sys.stdout.buffer.write(b"".join(label + line + b"\n" for line in lines))
         sys.stdout.buffer.flush()
-        if any(self._progress.search(line) for line in lines):
+        if any(self._progress.search(_COLOUR.sub("", line.decode(errors="replace"))) for line in lines):
             self._note_progress()
             self._rendezvous.post("heartbeat", repr(time.time()))
 
@@ -117,7 +125,8 @@ class Watch:
         self._rendezvous.post("hang", "yes")
         _say(f"{HANG_MARK} no step ended for {time.monotonic() - self._quiet_since:.0f} s; the ranks' stacks follow")
         for rank in self._ranks:
-            rank.send(STACK_SIGNAL)
+            # Another program's Python knows only the signals that PYTHONFAULTHANDLER covers.
+            rank.send(signal.SIGABRT if self._job.program else STACK_SIGNAL)
             # A stopped rank writes its stack as soon as it may go on.
             rank.send(signal.SIGCONT)
         self._drain(_STACK_WAIT_S)

@@ -59,7 +59,7 @@ class Weight:
         (placement,) = self.template.placements
         assert isinstance(placement, Shard)
         mesh = self.template.device_mesh
-        stretch = math.prod(self.local_shape[placement.dim :])
+        stretch = math.prod(list(self.local_shape)[placement.dim :])
         return (local // stretch * mesh.size() + mesh.get_local_rank()) * stretch + local % stretch
 
 

@@ -1,9 +1,13 @@
-"""Models that can be named in a config."""
+"""Llama: grouped-query attention, rotary positions and SwiGLU."""
 
+from collections.abc import Mapping
+from typing import Any
+
+from meshsweep.spec.anatomy import Anatomy, Family, refuse
 from meshsweep.spec.model import Shape
 
 # Layers, hidden size, heads, feed-forward size, vocabulary, key-value heads.
-MODELS = {
+_PRESETS = {
     "llama-tiny": Shape(4, 64, 4, 176, 512, 2),
     "llama-tiny-tied": Shape(4, 64, 4, 176, 512, 2, tie_word_embeddings=True),
     "llama-mini": Shape(6, 256, 8, 704, 4096, 4),
@@ -20,4 +24,18 @@ MODELS = {
     "playbook-469B": Shape(126, 16384, 128, 53248, 131072),
 }
 # A size names one Llama 3.x shape, so the version may be left out.
-MODELS |= {f"llama-{name.split('-')[2]}": shape for name, shape in MODELS.items() if name.startswith("llama-3.")}
+_PRESETS |= {f"llama-{name.split('-')[2]}": shape for name, shape in _PRESETS.items() if name.startswith("llama-3.")}
+
+
+def _from_hugging_face(config: Mapping[str, Any]) -> dict[str, Any]:
+    refuse(config, "attention_bias", "mlp_bias", "sliding_window", "num_local_experts")
+    # The shape columns have the names of Llama's own config.
+    return dict(config)
+
+
+FAMILY = Family(
+    anatomy=lambda shape: Anatomy("rms", 1e-5, "silu", "rotary", is_gated=True),
+    presets=_PRESETS,
+    model_types=("llama", "mistral"),
+    from_hugging_face=_from_hugging_face,
+)

@@ -1,0 +1,58 @@
+"""Commands that make, show and compare run tables."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from meshsweep.cli.output import Batch, Output, say, show
+
+app = typer.Typer()
+
+OptionalSystem = Annotated[
+    str | None, typer.Option(help="The preset or file that describes where they ran, for MFU.", show_default=False)
+]
+
+
+@app.command("import")
+def import_(
+    paths: Annotated[
+        list[Path], typer.Argument(metavar="PATH...", help="Tables, results trees, logs or folders of logs.")
+    ],
+    system: OptionalSystem = None,
+    output: Output = None,
+) -> None:
+    """Turn older results into a run table: nanotron's CSV, bench_cluster's tree and summaries, or logs."""
+    from meshsweep.importing.sources import import_rows
+    from meshsweep.report.answer import status_counts
+    from meshsweep.spec.columns import BRIEF_RESULT
+    from meshsweep.spec.system import load_system
+    from meshsweep.spec.table import run_table_columns, versioned
+
+    batch, described = Batch(), load_system(system) if system else None
+    rows = [row for path in paths for row in import_rows(path, described, batch.fail)]
+    if rows:
+        show(versioned(rows), run_table_columns(rows), output, BRIEF_RESULT)
+        doubtful = sum("doubt" in row for row in rows)
+        say(
+            f"{len(rows)} runs: {status_counts(rows)}."
+            + (f" {doubtful} are doubtful; see the column doubt." if doubtful else "")
+        )
+    batch.end()
+
+
+@app.command()
+def report(
+    table: Annotated[Path, typer.Argument(metavar="RUNS.csv", help="A run table.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
+    system: OptionalSystem = None,
+    figures: Annotated[
+        Path | None, typer.Option(help="A folder to save the figures in as well.", show_default=False)
+    ] = None,
+) -> None:
+    """Write the HTML report of any run table."""
+    from meshsweep.report.of_table import write_table_report
+    from meshsweep.spec.system import load_system
+
+    write_table_report(table, load_system(system) if system else None, output, figures)
+    say(f"Report: {output}")

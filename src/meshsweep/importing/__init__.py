@@ -1,0 +1,1 @@
+"""Older results, as rows of the run table."""

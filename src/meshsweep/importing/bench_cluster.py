@@ -1,0 +1,111 @@
+"""The results tree and the summaries of Hugging Face's bench_cluster."""
+
+import re
+from pathlib import Path
+
+from meshsweep.files import read_text
+from meshsweep.importing.logs import layout_in_name, read_log, timing
+from meshsweep.parse.spreadsheet import read_sheet
+from meshsweep.spec.columns import SHAPE
+from meshsweep.spec.run import Row
+from meshsweep.spec.status import STATUSES
+from meshsweep.spec.yaml_file import read_mapping
+
+TELLTALES = ("run_name", "forward", "backward")
+_COUNTS = ("nnodes", "dp", "tp", "pp", "batch_accumulation_per_replica", "micro_batch_size")
+_SUMMARY: dict[str, type] = {
+    **dict.fromkeys(("model", "run_name", "status", "forward", "backward"), str),
+    **dict.fromkeys(_COUNTS, int),
+    **dict.fromkeys(("tok/s/gpu", "mfu"), float),
+}
+_METRICS = {
+    "elapsed_time_per_iteration_ms": ("step_time_s", 1e-3),
+    "tokens_per_sec_per_gpu": ("tok/s/gpu", 1),
+    "lm_loss": ("loss", 1),
+    "grad_norm": ("grad_norm", 1),
+    "peak_allocated_MiB": ("peak_memory_gib", 1 / 1024),
+}
+_UNIT_MS = {"h": 3.6e6, "m": 6e4, "min": 6e4, "s": 1e3, "ms": 1.0, "ns": 1e-6}
+
+
+def milliseconds(text: str) -> float | None:
+    """From text such as `1s 12ms 345μs`. An unknown unit is microseconds, whose letter is often garbled."""
+    parts = re.findall(r"(\d+(?:\.\d+)?) ?([^\d\s.-]+)", text)
+    return round(sum(float(value) * _UNIT_MS.get(unit, 1e-3) for value, unit in parts), 6) if parts else None
+
+
+def _passes(old: Row) -> Row:
+    return {f"{name}_ms": milliseconds(old.get(name, "")) for name in ("forward", "backward")}
+
+
+def _status(word: str) -> Row:
+    status = word.strip().lower()
+    return {"status": status if status in STATUSES else "fail"}
+
+
+def read_summary(path: Path, text: str) -> list[Row]:
+    rows = []
+    for old in read_sheet(path, _SUMMARY, text).checked().rows:
+        row = {
+            name: old[name] for name in ("model", "run_name", *_COUNTS, "tok/s/gpu", "mfu") if old.get(name, -1) != -1
+        }
+        row = layout_in_name(old.get("run_name", "")) | row | _status(old.get("status", "")) | _passes(old)
+        rows.append(row | {"trainer": "nanotron", "peak_source": "imported" if "mfu" in row else None})
+    return [{name: value for name, value in row.items() if value is not None} for row in rows]
+
+
+def _settings(path: Path) -> Row:
+    config = read_mapping(path)
+
+    def section(*keys: str) -> Row:
+        found = config
+        for key in keys:
+            found = found[key] if isinstance(found.get(key), dict) else {}
+        return found
+
+    model, parallelism, tokens = section("model", "model_config"), section("parallelism"), section("tokens")
+    counts = {name: model.get(name) for name in SHAPE if SHAPE[name] is int and name != "max_position_embeddings"}
+    counts |= {name: parallelism.get(name) for name in ("dp", "tp", "pp")} | {"seq_len": tokens.get("sequence_length")}
+    counts |= {name: tokens.get(name) for name in ("micro_batch_size", "batch_accumulation_per_replica")}
+    return {name: value for name, value in counts.items() if type(value) is int and value > 0} | {
+        "tie_word_embeddings": bool(model.get("tie_word_embeddings")),
+        "zero_stage": 1 if section("optimizer").get("zero_stage") else 0,
+        "dtype": {"float16": "fp16", "float32": "fp32"}.get(str(section("model").get("dtype")), "bf16"),
+        "tp_mode": "reduce_scatter" if str(parallelism.get("tp_mode")).upper() == "REDUCE_SCATTER" else "all_reduce",
+        "pp_schedule": "1f1b" if parallelism.get("pp_engine") == "1f1b" or parallelism.get("pp") == 1 else "gpipe",
+        "recompute": "full" if parallelism.get("recompute_layer") else "none",
+    }
+
+
+def _latest(folder: Path, pattern: str) -> Path | None:
+    """The file of the highest job id."""
+    files = [path for path in folder.glob(pattern) if path.stat().st_size]
+    return max(files, key=lambda path: (len(path.name), path.name), default=None)
+
+
+def read_run_folder(folder: Path) -> Row:
+    row = layout_in_name(folder.name) | {"run_name": folder.name, "trainer": "nanotron"}
+    row["model"] = folder.absolute().parents[1].name if folder.absolute().parent.name.endswith("_GPUS") else None
+    row |= _settings(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+    row |= _status(read_text(folder / "status.txt", limit_mib=1))
+    log = _latest(folder, "log*.out")
+    logged = (log and read_log(log)) or {}
+    # bench_cluster leaves a job that hit its time limit running, and takes an illegal access for out of memory.
+    if row["status"] != "completed" and logged.get("cause"):
+        row |= {name: logged[name] for name in ("status", "cause", "evidence")}
+    if row["status"] == "completed":
+        row |= {
+            name: logged[name] for name in ("step_time_s", "step_time_spread", "tok/s/gpu", "loss") if name in logged
+        }
+    if metrics := _latest(folder, "log_metrics*.csv"):
+        row["job_id"] = "".join(re.findall(r"_(\d+)", metrics.name)) or None
+        steps = read_sheet(metrics, dict.fromkeys((*_METRICS, "iteration"), float)).checked().rows
+        own = [
+            {new: step[name] * factor for name, (new, factor) in _METRICS.items() if step.get(name, -1) > 0}
+            for step in steps
+        ]
+        row |= timing(own) if row["status"] == "completed" else {}
+        row["tok/s/gpu"] = row.pop("logged_tok/s/gpu", None) or row.get("tok/s/gpu")
+    if profile := _latest(folder, "profiler.csv"):
+        row |= _passes(next(iter(read_sheet(profile, {"forward": str, "backward": str}).rows), {}))
+    return {name: value for name, value in row.items() if value is not None}

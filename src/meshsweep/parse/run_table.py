@@ -1,0 +1,117 @@
+"""Reading a run table that a user hands us."""
+
+import contextlib
+import math
+import typing
+from pathlib import Path
+
+from meshsweep.errors import InputError, suggestion
+from meshsweep.parse.spreadsheet import Sheet, read_sheet
+from meshsweep.spec import layout, model
+from meshsweep.spec.columns import COLUMNS, FORMAT_VERSION, LAYOUT, RESULT, SHAPE
+from meshsweep.spec.families import FAMILIES
+from meshsweep.spec.rates import rates
+from meshsweep.spec.run import Row, Run
+from meshsweep.spec.status import STATUSES
+from meshsweep.spec.system import System
+
+SHAPE_COLUMNS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
+
+_CHOICES = {
+    "status": STATUSES,
+    "family": tuple(FAMILIES),
+    **{
+        name: typing.get_args(hint)
+        for kind in (layout.Layout, model.Shape, Run)
+        for name, hint in typing.get_type_hints(kind).items()
+        if typing.get_origin(hint) is typing.Literal
+    },
+}
+_ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_MAY_BE_ZERO = ("zero_stage", "zero_group_size", "ulysses_degree", "num_decoder_layers", "decoder_seq_len")
+_COUNTS = [name for name, kind in (SHAPE | LAYOUT).items() if kind is int]
+_RATES = ("step_time_s", "tok/s/gpu", "mfu", "model_tflops", "peak_memory_gib", "step_time_spread")
+_LARGEST_COUNT = 2**40
+
+
+def read_run_table(path: Path, ignoring_results: bool = False, text: str | None = None) -> Sheet:
+    """With `ignoring_results`, result columns stay the text that they are."""
+    types = {name: str if ignoring_results and name in RESULT else kind for name, kind in COLUMNS.items()}
+    sheet = read_sheet(path, types, text)
+    for name in sheet.columns:
+        if types.get(name) is COLUMNS.get(name) and not (ignoring_results and name in RESULT):
+            _check_column(sheet, name)
+    return sheet
+
+
+def _check_column(sheet: Sheet, name: str) -> None:
+    if name not in (*_CHOICES, *_COUNTS, *_RATES, "trainer", "format_version"):
+        return
+    for value in {row.get(name) for row in sheet.rows} - {None}:
+        clean, problem = value, ""
+        if name == "format_version" and isinstance(value, int) and value > FORMAT_VERSION:
+            raise InputError(f"{sheet.path}: format {value} is from a newer meshsweep; upgrade to read it")
+        if name in _CHOICES or name == "trainer":
+            clean = _ALIASES.get(str(value).lower(), str(value).lower())
+            if name in _CHOICES and clean not in _CHOICES[name]:
+                problem = f"{name}: {str(value)[:40]} is unknown; {suggestion(str(value)[:40], _CHOICES[name])}"
+        elif isinstance(value, float) and math.isnan(value):
+            clean = None
+        elif isinstance(value, int | float):
+            least = 1 if name in _COUNTS and name not in _MAY_BE_ZERO else 0
+            most = 3 if name == "zero_stage" else _LARGEST_COUNT
+            problem = "" if least <= value <= most else f"{name}: {value} is out of range"
+        for index, row in enumerate(sheet.rows) if problem or clean != value else ():
+            if row.get(name) is value or row.get(name) == value:
+                row.update({name: clean}) if clean is not None else row.pop(name)
+                sheet.problems.update({index: problem} if problem and index not in sheet.problems else {})
+
+
+def runs_of(sheet: Sheet) -> list[Run | None]:
+    """None for a row that describes no run; the sheet's problems then say why."""
+    sheet.require(*SHAPE_COLUMNS)
+    if any(row.get("family") != "vit" for row in sheet.rows):
+        sheet.require("vocab_size", "seq_len")
+    sheet.require("micro_batch_size", "gpus" if "gpus" in sheet.columns else "dp")
+    if not {"global_batch_size", "global_batch_tokens"} & set(sheet.columns):
+        sheet.require("batch_accumulation_per_replica")
+    runs: list[Run | None] = []
+    for index, row in enumerate(sheet.rows):
+        try:
+            runs.append(None if index in sheet.problems else _run_of(row))
+        except ValueError as error:
+            sheet.problems[index] = str(error)
+            runs.append(None)
+    return runs
+
+
+def _run_of(row: Row) -> Run:
+    needs = [
+        ("micro_batch_size",),
+        ("dp", "gpus"),
+        ("batch_accumulation_per_replica", "global_batch_size", "global_batch_tokens"),
+    ]
+    for names in needs:
+        if not any(map(row.get, names)):
+            raise ValueError(f"{names[0]} is missing")
+    return Run.from_row(row)
+
+
+def completed(row: Row, system: System | None = None) -> Row:
+    """With every column that follows from the others. Rates come from our own formula wherever the shape is known."""
+    derived: Row = {}
+    with contextlib.suppress(ValueError):
+        run = _run_of(row)
+        derived = {name: value for name, value in run.to_row().items() if value not in (None, "")}
+        derived["nnodes"] = system.nodes_for(run.layout.gpus) if system and system.gpus_per_node else None
+        rate = row.get("tok/s/gpu") and row["tok/s/gpu"] * run.layout.gpus
+        if step_time_s := row.get("step_time_s") or (rate and run.tokens_per_step / rate):
+            described = system.described_peak_tflops(run.dtype) if system else None
+            derived |= rates(run, step_time_s, row.get("peak_tflops") or described)
+            derived["peak_source"] = "system" if described else None
+        derived["capacity_gib"] = system and system.memory_gib
+    if "gpus" not in row and row.get("dp"):
+        derived["gpus"] = math.prod(row.get(axis, 1) for axis in ("dp", "tp", "pp", "cp"))
+    if "status" not in row and (row.get("step_time_s") or row.get("tok/s/gpu")):
+        derived["status"] = "completed"
+    return {name: value for name, value in derived.items() if value is not None} | row

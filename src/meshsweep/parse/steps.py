@@ -1,0 +1,108 @@
+"""One row a step, from the log of any trainer that has a dialect."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from meshsweep.errors import InputError
+from meshsweep.parse.dialects import DIALECTS, Dialect
+from meshsweep.parse.streams import line_blocks, without_colour
+from meshsweep.spec.run import Row
+
+STEP_LOG_COLUMNS = (
+    *("step", "step_time_s", "tok/s/gpu", "loss", "grad_norm", "peak_memory_gib", "reserved_gib"),
+    *("reported_tflops", "global_batch_size", "run", "trainer"),
+)
+# Steps that are held back, in case another rank's line for them is still to come.
+WINDOW = 10_000
+_RANK = re.compile(r"^\s*\d+: |rank[-_ ]?\d+|DP=\d+\|PP=\d+\|TP=\d+", re.IGNORECASE)
+# Spares a block the patterns of the other dialects.
+_TELLTALES = {"megatron": "elapsed time", "nanotron": "iteration: ", "torchtitan": "ps: ", "native": "| phase: "}
+
+
+class _Steps:
+    """Merges the ranks' lines for a step, and tells runs apart by the step number going back."""
+
+    def __init__(self) -> None:
+        self.run = 1
+        self.count = 0
+        self._rows: dict[int, Row] = {}
+        self._recent: dict[str, tuple[int, int]] = {}
+        self._last: Row = {}
+        self._early_peak_gib = 0.0
+
+    def add(self, step: int, rank: str, row: Row) -> list[Row]:
+        """Gives the rows that are now complete."""
+        before, last = self._recent.get(rank, (-1, -1))
+        done = []
+        # Ranks that carry no label may be a step apart.
+        if step < (last if rank else before) or (self._last and row["trainer"] != self._last["trainer"]):
+            done = self.flush()
+            self.run, self._recent, before, last = self.run + 1, {}, -1, -1
+        if step > last:
+            self._recent[rank] = (last, step)
+        # Every pipeline stage but the last prints a negative dummy.
+        if row.get("loss", 0) < 0:
+            del row["loss"]
+        known = self._rows.get(step)
+        if known is None:
+            row["step"], row["run"] = step, self.run
+            self._last = self._rows[step] = row
+            self.count += 1
+        else:
+            reserved_gib = max(known.get("reserved_gib", 0), row.get("reserved_gib", 0))
+            known.update(row | known if "loss" in known or "loss" not in row else row)
+            known.update({"reserved_gib": reserved_gib} if reserved_gib else {})
+        if self._early_peak_gib:
+            self.add_peak(self._early_peak_gib, is_for_next=False)
+            self._early_peak_gib = 0.0
+        return done if len(self._rows) < 2 * WINDOW else [*done, *self.flush(WINDOW)]
+
+    def add_peak(self, peak_gib: float, is_for_next: bool) -> None:
+        if is_for_next or not self._last:
+            self._early_peak_gib = max(self._early_peak_gib, peak_gib)
+        else:
+            self._last["peak_memory_gib"] = max(self._last.get("peak_memory_gib", 0.0), peak_gib)
+
+    def flush(self, count: int | None = None) -> list[Row]:
+        return [self._rows.pop(step) for step in sorted(self._rows)[:count]]
+
+
+def _matches(text: str) -> list[tuple[int, Dialect, re.Match[str]]]:
+    found = []
+    for dialect in DIALECTS:
+        for pattern in (dialect.line, dialect.memory):
+            if pattern and (pattern is dialect.memory or _TELLTALES[dialect.trainer] in text):
+                found += [(match.start(), dialect, match) for match in pattern.finditer(text)]
+    return sorted(found, key=lambda item: item[0])
+
+
+def read_steps(path: Path) -> Iterator[Row]:
+    """`run` counts the runs within the file."""
+    steps, field_count = _Steps(), 0
+    for block in line_blocks(path):
+        # Latin-1 takes any byte, and numbers are ASCII.
+        text = without_colour(block).decode("latin-1")
+        for start, dialect, match in _matches(text):
+            if match.re is dialect.memory:
+                steps.add_peak(
+                    float(match[1].rstrip(".")) / 1024 if match[1].count(".") < 2 else 0.0, dialect.is_memory_first
+                )
+                continue
+            is_cut = match.end() == len(text) and (
+                match[2].count(":") < field_count or not dialect.ending.search(match[2])
+            )
+            row, field_count = dialect.values(match[2]), match[2].count(":")
+            if row and not is_cut and len(match[1]) < 19:
+                rank = _RANK.search(text[text.rfind("\n", 0, start) + 1 : start])
+                if "global_batch_size" in row:
+                    row["global_batch_size"] = (
+                        int(row["global_batch_size"]) if row["global_batch_size"] < 1e18 else None
+                    )
+                row["trainer"] = dialect.trainer
+                yield from steps.add(int(match[1]), rank[0] if rank else "", row)
+    yield from steps.flush()
+    if not steps.count:
+        raise InputError(
+            f"{path}: no training step was found, in the dialect of {', '.join(d.trainer for d in DIALECTS)}"
+        )

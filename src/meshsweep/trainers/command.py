@@ -1,0 +1,133 @@
+"""Any script: a command template, and a pattern for the lines of its log."""
+
+import re
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from pydantic import field_validator
+
+from meshsweep.errors import suggestion
+from meshsweep.parse.dialects import ANY_STEP, number
+from meshsweep.parse.streams import line_blocks, without_colour
+from meshsweep.spec.axes import Counts
+from meshsweep.spec.columns import PLANNED
+from meshsweep.spec.experiment import Experiment
+from meshsweep.spec.job import Placement, Program, Training
+from meshsweep.spec.layout import Layout
+from meshsweep.spec.rules import Rule
+from meshsweep.spec.run import Row
+from meshsweep.spec.validation import ExistingPath, Section
+from meshsweep.trainers.base import PYTHON, RUN_FOLDER, Trainer
+
+_PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
+_FROM_THE_JOB = {
+    "python": PYTHON,
+    "run_dir": RUN_FOLDER,
+    "config": f"{RUN_FOLDER}/config.yaml",
+    **{name.lower(): f'"${name}"' for name in ("MASTER_ADDR", "MASTER_PORT", "NODE_RANK")},
+}
+_SETTINGS = ("steps", "warmup_steps", "seed", "learning_rate", "grad_clip")
+_PLACEHOLDERS = (*(name for name in PLANNED if name != "system"), *_SETTINGS, "gpus_per_node", "device", *_FROM_THE_JOB)
+_SPEEDS = ("step_time_s", "step_time_ms", "tokens_per_s", "tokens_per_gpu_s")
+_GROUPS = ("step", *_SPEEDS, "loss", "grad_norm", "peak_memory_gib")
+_RANK_LABEL = re.compile(r"\[rank\d+@[^\]]*\] ")
+
+
+class CommandOptions(Section):
+    """For `trainer: command`."""
+
+    command: str
+    """**A shell command**, with `{name}` for any planned column of the run table and a few more."""
+    pattern: str | None = None
+    """A regular expression for a step's line. Without it, the log must be in a dialect that meshsweep knows."""
+    per: Literal["rank", "node"] = "rank"
+    """`rank` starts it once a GPU, with torchrun's variables. `node` is for a command with its own launcher."""
+    workdir: ExistingPath | None = None
+    """Where it starts. By default, where the workflow does."""
+
+    @field_validator("command")
+    @classmethod
+    def _known_placeholders(cls, command: str) -> str:
+        for name in _PLACEHOLDER.findall(command):
+            if name not in _PLACEHOLDERS:
+                raise ValueError(f"unknown placeholder {{{name}}}; {suggestion(name, _PLACEHOLDERS)}")
+        return command
+
+    @field_validator("pattern")
+    @classmethod
+    def _has_a_speed(cls, pattern: str) -> str:
+        try:
+            groups = re.compile(pattern).groupindex
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        for name in groups:
+            if name not in _GROUPS:
+                raise ValueError(f"unknown group {name}; {suggestion(name, _GROUPS)}")
+        if not groups.keys() & _SPEEDS:
+            raise ValueError(f"it needs a group such as (?P<step_time_s>...), named one of {', '.join(_SPEEDS)}")
+        return pattern
+
+
+def _unused(axis: str, experiment: Experiment) -> Rule:
+    """Two rows must not claim different layouts for one and the same command."""
+    given = getattr(experiment, axis)
+    listed = given.listed if isinstance(given, Counts) else given
+    value = listed[0] if listed else getattr(Layout, axis)
+    allowed = {value} if axis in ("tp", "pp", "cp", "micro_batch_size") else {value, getattr(Layout, axis)}
+    return Rule(f"the command does not use {{{axis}}}", lambda run: getattr(run.layout, axis) in allowed)
+
+
+class Command(Trainer):
+    options = CommandOptions
+    config_files = ("command.sh",)
+
+    def rules(self, experiment: Experiment) -> Sequence[Rule]:
+        used = set(_PLACEHOLDER.findall(experiment.trainer_options["command"]))
+        if "batch_accumulation_per_replica" in used:
+            used.add("micro_batch_size")
+        axes = [axis for axis in vars(Layout()) if axis not in ("dp", "batch_accumulation_per_replica", *used)]
+        return [] if used & {"config", "run_name"} else [_unused(axis, experiment) for axis in axes]
+
+    def program(self, training: Training, placement: Placement) -> Program:
+        options = CommandOptions.model_construct(**training.options or {})
+        values = training.run.to_row() | {name: getattr(training, name) for name in _SETTINGS}
+        values |= {"gpus_per_node": placement.gpus_per_node, "device": placement.device}
+        words = {
+            name: shlex.quote("" if value is None else str(value)) for name, value in values.items()
+        } | _FROM_THE_JOB
+        command = _PLACEHOLDER.sub(lambda match: words.get(match[1], "''"), options.command.strip())
+        script = f"cd {shlex.quote(options.workdir or str(Path.cwd()))} || exit\n{command}\n"
+        return Program(script, options.per, options.pattern or ANY_STEP, {"command.sh": script})
+
+    def read_steps(self, log: Path, training: Training) -> list[Row]:
+        pattern = (training.options or {}).get("pattern")
+        if not pattern:
+            return super().read_steps(log, training)
+        steps: dict[float, Row] = {}
+        lines_by_rank: Counter[str] = Counter()
+        for block in line_blocks(log):
+            for line in without_colour(block).decode(errors="replace").splitlines():
+                label = _RANK_LABEL.match(line)
+                if match := re.search(pattern, line[label.end() if label else 0 :]):
+                    lines_by_rank[label[0] if label else ""] += 1
+                    found = {
+                        name: value for name, text in match.groupdict().items() if (value := number(text)) is not None
+                    }
+                    row = steps.setdefault(found.get("step", lines_by_rank[label[0] if label else ""]), {})
+                    _add(row, found, training)
+        return [steps[step] | {"step": count} for count, step in enumerate(sorted(steps), 1)]
+
+
+def _add(row: Row, found: dict[str, float], training: Training) -> None:
+    """A step lasts as long as its slowest rank."""
+    run = training.run
+    rate = found.get("tokens_per_s") or found.get("tokens_per_gpu_s", 0) * run.layout.gpus
+    time_s = found.get("step_time_s") or found.get("step_time_ms", 0) / 1e3 or (rate and run.tokens_per_step / rate)
+    for name, value in (("step_time_s", time_s), ("peak_memory_gib", found.get("peak_memory_gib"))):
+        if value and value > row.get(name, 0):
+            row[name] = value
+    for name in found.keys() & {"loss", "grad_norm"}:
+        row.setdefault(name, found[name])
