@@ -77,10 +77,12 @@ def _model_flags(run: Run) -> Flags:
         "attention-dropout": 0.0,
         "hidden-dropout": 0.0,
         "tokenizer-type": "NullTokenizer",
-        # This tokenizer adds a token for the end of a document.
+        # Older releases add a token to this size and newer ones do not; the padding brings both to the shape's.
         "vocab-size": shape.vocab_size - 1,
-        "make-vocab-size-divisible-by": 1,
+        "make-vocab-size-divisible-by": shape.vocab_size // run.layout.tp,
         run.dtype: run.dtype != "fp32",
+        # From the default of 2 ** 32, the first steps would overflow and skip the optimizer.
+        "initial-loss-scale": run.dtype == "fp16" and 1024,
     }
 
 
@@ -118,18 +120,27 @@ def _training_flags(training: Training) -> Flags:
         # Megatron refuses a seed of 0.
         "seed": training.seed + 1,
         "mock-data": True,
+        # The kernels mask by themselves, and a mask for every sample would slow long sequences.
+        "no-create-attention-mask-in-dataloader": True,
         "split": "100,0,0",
         "eval-iters": 0,
         "eval-interval": training.steps + 1,
         "log-interval": 1,
     }
     if training.profiled_steps:
-        flags |= {"profile": True, "use-pytorch-profiler": True, "tensorboard-dir": TRACE_FOLDER}
+        # The profiler warms up in one step and writes in another, and neither may be a timed one.
+        end = training.steps + 2
         flags |= {
-            "profile-step-start": training.steps - training.profiled_steps + 1,
-            "profile-step-end": training.steps,
+            "train-iters": end,
+            "eval-interval": end + 1,
+            "profile": True,
+            "use-pytorch-profiler": True,
+            "profile-step-start": end - training.profiled_steps,
+            "profile-step-end": end,
+            "profile-ranks": training.profiled_ranks,
+            # Traces go to a folder beside this one.
+            "tensorboard-dir": f"{TRACE_FOLDER}/tensorboard",
         }
-        flags |= {"profile-ranks": training.profiled_ranks}
     return flags
 
 

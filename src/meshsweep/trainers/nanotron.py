@@ -12,11 +12,49 @@ from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.measurements import TRACE_FOLDER
 from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, Rule, only
+from meshsweep.spec.run import Run
 from meshsweep.spec.validation import Section
 from meshsweep.trainers.base import PYTHON, Trainer
 from meshsweep.trainers.options import BaseConfig, merged
 
 CONFIG_FILE = "nanotron.yaml"
+START_FILE = "meshsweep_start.py"
+_START = '''"""Runs a nanotron script, whose trainer logs the loss on every stage, though only the last has one."""
+
+import os
+import runpy
+import sys
+
+del sys.argv[0]
+sys.path[0] = os.path.dirname(sys.argv[0])
+
+import torch
+from nanotron.trainer import DistributedTrainer
+
+log_step = DistributedTrainer.train_step_logs
+
+
+def log_any_stage(trainer, *, loss_avg, **others):
+    log_step(trainer, loss_avg=torch.zeros(()) if loss_avg is None else loss_avg, **others)
+
+
+DistributedTrainer.train_step_logs = log_any_stage
+runpy.run_path(sys.argv[0], run_name="__main__")
+'''
+# Left out and not overridden, since nanotron refuses a key that its version lacks or that contradicts another.
+_NOT_FROM_BASE = {"parallelism": ("context_parallel_size", "expert_parallel_size"), "model": ("init_method",)}
+
+
+def _has_weights_on_every_stage(run: Run) -> bool:
+    """nanotron begins a new stage after each block that takes the running cost past the stage's share."""
+    shape, pp = run.shape, run.layout.pp
+    layers, layer_cost = shape.num_hidden_layers, 4 * shape.hidden_size + 3 * shape.intermediate_size
+    total, stage = layers * layer_cost + shape.vocab_size, 0
+    # The final norm is a block that costs nothing.
+    for done in (*range(1, layers + 1), layers):
+        stage += done * layer_cost * pp > total * (stage + 1)
+    return stage == pp - 1
+
 
 RULES = (
     Rule("nanotron needs family llama", lambda run: run.shape.family == "llama"),
@@ -36,9 +74,10 @@ RULES = (
     EVEN_VOCABULARY,
     EVEN_SEQUENCE,
     Rule(
-        "nanotron needs at least pp - 1 micro-batches",
-        lambda run: run.layout.batch_accumulation_per_replica >= run.layout.pp - 1,
+        "nanotron's 1f1b needs at least pp - 1 micro-batches",
+        lambda run: run.layout.pp_schedule == "gpipe" or run.layout.batch_accumulation_per_replica >= run.layout.pp - 1,
     ),
+    Rule("nanotron would leave a pipeline stage without weights", _has_weights_on_every_stage),
 )
 
 
@@ -71,21 +110,32 @@ def _defaults(training: Training) -> dict[str, Any]:
     }
 
 
+def _of_base(base: dict[str, Any]) -> dict[str, Any]:
+    return base | {
+        section: {key: value for key, value in base[section].items() if key not in keys}
+        for section, keys in _NOT_FROM_BASE.items()
+        if isinstance(base.get(section), dict)
+    }
+
+
 def _of_run(training: Training) -> dict[str, Any]:
     run, shape, layout = training.run, training.run.shape, training.run.layout
     sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
     model = {name: getattr(shape, name) for name in (*sizes, "vocab_size", "tie_word_embeddings")}
+    # nanotron advances its profiler before each step, so one more is skipped. Its check that the profiler ends in
+    # time does not allow for that, but passes an endless `repeat`.
     profiler = {
         "profiler_export_path": TRACE_FOLDER,
-        "skip_first": training.steps - training.profiled_steps,
-        **{"wait": 0, "warmup": 0, "active": training.profiled_steps, "repeat": 1},
+        "skip_first": training.steps - training.profiled_steps + 1,
+        **{"wait": 0, "warmup": 0, "active": training.profiled_steps, "repeat": 0},
     }
     return {
         "general": {"run": run.name, "benchmark_csv_path": None},
         "model": {
             "dtype": {"bf16": "bfloat16", "fp16": "float16"}[run.dtype],
             "make_vocab_size_divisible_by": 1,
-            "model_config": model | {"is_llama_config": True, "max_position_embeddings": run.seq_len},
+            # Without `is_llama_config`, which is the default, a base config can choose nanotron's Qwen2 code.
+            "model_config": model | {"max_position_embeddings": run.seq_len},
         },
         "parallelism": {
             **{axis: getattr(layout, axis) for axis in ("dp", "tp", "pp")},
@@ -126,7 +176,8 @@ class Nanotron(Trainer):
 
     def program(self, training: Training, placement: Placement) -> Program:
         options = NanotronOptions.model_validate(training.options)
-        config = merged(_defaults(training), options.base_config, _of_run(training))
+        config = merged(_defaults(training), _of_base(options.base_config), _of_run(training))
         variables = 'export CUDA_DEVICE_MAX_CONNECTIONS=1 WANDB_MODE="${WANDB_MODE:-disabled}"'
-        command = f"{variables}\nexec {PYTHON} {shlex.quote(options.script)} --config-file {CONFIG_FILE}"
-        return Program(command, "rank", ANY_STEP, {CONFIG_FILE: yaml.safe_dump(config)})
+        start = {START_FILE: _START} if training.run.layout.pp > 1 else {}
+        command = f"{variables}\nexec {PYTHON} {shlex.join([*start, options.script])} --config-file {CONFIG_FILE}"
+        return Program(command, "rank", ANY_STEP, {CONFIG_FILE: yaml.safe_dump(config), **start})
