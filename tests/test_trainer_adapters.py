@@ -14,7 +14,7 @@ import pytest
 import yaml
 from pydantic import ValidationError
 
-from meshsweep.plan.validity import rules_for
+from meshsweep.plan.validity import RULES
 from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import Layout
@@ -54,11 +54,11 @@ def program_of(training: Training) -> Program:
 
 
 def reason_for(training: Training) -> str:
-    given = {"model": "llama-tiny", "gpus": 1, "seq_len": 8, "global_batch_size": 1, "tp_within_node": False}
+    given = {"model": "llama-tiny", "gpus": 1, "seq_len": 8, "global_batch_size": 1}
     experiment = Experiment.model_validate(
         given | {"trainer": training.run.trainer, "trainer_options": training.options}
     )
-    return first_broken(rules_for(experiment), training.run)
+    return first_broken((*RULES, *find_trainer(training.run.trainer).rules(experiment)), training.run)
 
 
 def nanotron(**settings: Any) -> dict[str, Any]:
