@@ -34,7 +34,7 @@ class LeftOut:
 
 def combinations(name: str, experiment: Experiment, system: System) -> Iterator[Run | LeftOut]:
     """By GPU count. `system.device` is not `auto`."""
-    rules = rules_for(experiment)
+    rules = rules_for(experiment, system.device)
     variants = _variants(experiment)
     for gpus, workload in itertools.product(_gpu_counts(experiment, system), _workloads(name, experiment, system)):
         nnodes = system.nodes_for(gpus)

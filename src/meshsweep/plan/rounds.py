@@ -17,5 +17,5 @@ def next_round(config: Config, candidates: Sequence[Run], results: Mapping[Run, 
         if untried:
             chosen |= {run: {} for run in untried}
         elif experiment.fallback:
-            chosen |= fallbacks(own, rules_for(experiment))
+            chosen |= fallbacks(own, rules_for(experiment, config.system.device))
     return dict(sorted(chosen.items(), key=lambda item: item[0].layout.gpus))

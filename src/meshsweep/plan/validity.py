@@ -44,9 +44,10 @@ _TP_WITHIN_NODE = Rule(
 )
 
 
-def rules_for(experiment: Experiment) -> tuple[Rule, ...]:
+def rules_for(experiment: Experiment, device: str) -> tuple[Rule, ...]:
     is_within_node = experiment.tp_within_node
     if is_within_node is None:
         is_within_node = not (experiment.tp and experiment.tp.listed)
-    own = find_trainer(experiment.trainer).rules(experiment)
+    trainer = find_trainer(experiment.trainer)
+    own = (*trainer.rules(experiment), *(trainer.gpu_rules() if device == "cuda" else ()))
     return (*RULES, *([_TP_WITHIN_NODE] if is_within_node else []), *own)

@@ -16,7 +16,7 @@ def parity_section(rows: Sequence[Row]) -> Section | None:
     text = f"{matching} layouts gave the losses and gradient norms of their reference layout, and {len(wrong)} did not."
     if wrong:
         text += " Those are never recommended. parity_error is the largest difference, as a multiple of the tolerance."
-    columns = ("experiment", "model", "gpus", "run_name", "parity_error", "parity_reference")
+    columns = ("experiment", "model", "gpus", "run_name", "parity_error", "parity_layer", "parity_reference")
     return Section("parity", "Parity", text, [table_of(wrong, columns)] if wrong else [])
 
 

@@ -76,6 +76,7 @@ RESULT: dict[str, type] = {
     "parity": str,
     "parity_error": float,
     "parity_reference": str,
+    "parity_layer": str,
     "device": str,
     "device_name": str,
     "rehearsal": bool,

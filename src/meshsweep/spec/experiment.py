@@ -2,17 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, PlainSerializer, PlainValidator, ValidationInfo, model_validator
 
 from meshsweep.errors import InputError
 from meshsweep.spec.axes import Count, CountAxis, Counts, Index, IndexAxis, OneOrMore, Positive, Several
+from meshsweep.spec.datasets import cifar_files, token_layout
 from meshsweep.spec.families import FAMILIES, columns_of
-from meshsweep.spec.job import Training
+from meshsweep.spec.job import Data, Training
 from meshsweep.spec.layout import Attention, CpMode, PpSchedule, Recompute, TpMode
 from meshsweep.spec.model import Dtype
 from meshsweep.spec.model_source import InlineModel, Model, find_model
+from meshsweep.spec.records import from_plain
 from meshsweep.spec.run import Run
 from meshsweep.spec.validation import ExistingPath, KeyProblem, Section, shown
 
@@ -54,8 +56,40 @@ class Profiler(Section):
     """The ranks that write a trace. Those that a run does not have are ignored."""
 
 
+class DataSection(Section):
+    """What the built-in trainer trains on. By default, generated tokens or images."""
+
+    tokens: ExistingPath | None = None
+    """A file of tokens: `.npy`, or raw little-endian integers. They are taken modulo the vocabulary size."""
+    token_bytes: Literal[2, 4, 8] = 2
+    """The size of one token in a raw file."""
+    cifar10: ExistingPath | None = None
+    """The folder of CIFAR-10, binary or Python version. Its images are scaled to `image_size`."""
+    log_samples: bool = False
+    """Writes the numbers of each step's samples to `samples.csv`."""
+
+    @model_validator(mode="after")
+    def _readable(self) -> "DataSection":
+        if self.tokens and self.cifar10:
+            raise KeyProblem("cifar10", "tokens is given too; keep one of them")
+        try:
+            if self.tokens:
+                token_layout(Path(self.tokens), self.token_bytes)
+            if self.cifar10:
+                cifar_files(Path(self.cifar10))
+        except (ValueError, OSError) as error:
+            raise KeyProblem("tokens" if self.tokens else "cifar10", str(error)) from None
+        return self
+
+
 def _parse_profiler(given: Any) -> Any:
     return {} if given is True else None if given is False else given
+
+
+def _parse_verify(given: Any) -> Any:
+    if given not in (True, False, "layers"):
+        raise ValueError(f"expected true, false or layers, not {shown(given)}")
+    return given
 
 
 class Experiment(Section):
@@ -135,8 +169,10 @@ class Experiment(Section):
         None
     )
     """`true`, or a mapping of the keys below."""
+    data: DataSection = DataSection()
+    """A mapping of the keys below."""
     seed: Index = 0
-    """Fixes the weights and the data, which are the same under every layout."""
+    """Fixes the weights and the data. With the built-in trainer they are the same under every layout."""
     learning_rate: Positive = 3e-4
     """Of AdamW."""
     grad_clip: Positive = 1.0
@@ -145,8 +181,8 @@ class Experiment(Section):
     """After a run is out of device memory, tries the same global batch with less memory."""
     earlier_results: Several[ExistingPath] = ()
     """Whatever `meshsweep import` reads. Runs that these hold as completed or out of memory are not run again."""
-    verify: bool = False
-    """Compares every layout's losses and gradient norms with those of a reference layout."""
+    verify: Annotated[bool | Literal["layers"], BeforeValidator(_parse_verify)] = False
+    """Compares each layout's losses and gradient norms with a reference's. `layers` also finds the first to differ."""
 
     @property
     def kept(self) -> slice:
@@ -172,6 +208,8 @@ class Experiment(Section):
             seed=self.seed,
             learning_rate=self.learning_rate,
             grad_clip=self.grad_clip,
+            data=from_plain(Data, self.data.model_dump()),
+            records_layers=self.verify == "layers",
             options=self.trainer_options or None,
         )
 
@@ -199,6 +237,12 @@ class Experiment(Section):
             )
         if max(self.zero_stage.among(range(4)), default=4) > 3:
             raise KeyProblem("zero_stage", "expected stages from 0 to 3")
+        if self.trainer != "native" and (self.data != DataSection() or self.verify == "layers"):
+            raise KeyProblem("verify" if self.verify == "layers" else "data", "only the built-in trainer can do this")
+        if self.verify and self.trainer in ("nanotron", "megatron", "torchtitan"):
+            raise KeyProblem(
+                "verify", f"{self.trainer} starts each layout from other weights, so they cannot be compared"
+            )
         untimed = self._warmup_steps + self._profiled_steps
         if self.steps <= untimed:
             raise KeyProblem("steps", f"warm-up and profiling leave no step to time; give at least {untimed + 1}")

@@ -31,6 +31,16 @@ class Placement:
 
 
 @dataclass(frozen=True)
+class Data:
+    """With neither path, samples are generated."""
+
+    tokens: str = ""
+    token_bytes: int = 2
+    cifar10: str = ""
+    log_samples: bool = False
+
+
+@dataclass(frozen=True)
 class Training:
     run: Run
     steps: int
@@ -40,6 +50,8 @@ class Training:
     seed: int = 0
     learning_rate: float = 3e-4
     grad_clip: float = 1.0
+    data: Data = Data()
+    records_layers: bool = False
     options: dict[str, Any] | None = None  # the experiment's `trainer_options`
 
     def phase(self, step: int) -> str:

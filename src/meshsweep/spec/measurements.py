@@ -28,6 +28,10 @@ NETWORK_COLUMNS: dict[str, type] = {
 MATMUL_FILE = "matmul.csv"
 MATMUL_COLUMNS: dict[str, type] = {"dtype": str, "size": int, "time_us": float, "tflops": float}
 
+FINGERPRINTS_FILE = "fingerprints.csv"
+FINGERPRINT_COLUMNS: dict[str, type] = {"kind": str, "layer": str, "norm": float, "projection": float}
+
+SAMPLES_FILE = "samples.csv"
 ENVIRONMENT_FILE = "environment.json"
 ATTEMPT_FILE = "attempt.json"
 TRACE_FOLDER = "profiler"

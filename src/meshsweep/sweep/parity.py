@@ -1,11 +1,15 @@
 """Whether each layout computed what a reference layout did."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
+from meshsweep.spec.measurements import FINGERPRINT_COLUMNS, FINGERPRINTS_FILE
 from meshsweep.spec.model import Dtype
 from meshsweep.spec.records import off_default
 from meshsweep.spec.run import Row, Run
+from meshsweep.spec.table import read_own_csv
+from meshsweep.sweep.outcome import read_steps
 
 # Relative differences in the loss and in the gradient norm. Layouts differ in the order in which they add.
 TOLERANCES: dict[Dtype, tuple[float, float]] = {"fp32": (1e-4, 1e-3), "fp16": (2e-3, 2e-2), "bf16": (1e-2, 5e-2)}
@@ -24,12 +28,27 @@ def disagreement(steps: Sequence[Row], reference: Sequence[Row], dtype: Dtype) -
     return max((math.inf if math.isnan(value) else value for value in differences), default=None)
 
 
+def first_differing_layer(own: Sequence[Row], reference: Sequence[Row], dtype: Dtype) -> str:
+    """From two runs' fingerprints, which are in the order in which they were computed."""
+    found = {(row["kind"], row["layer"]): row for row in own}
+    largest = max((row["norm"] for row in reference if row["kind"] == "gradient"), default=0.0)
+    for expected in reference:
+        row = found.get((expected["kind"], expected["layer"]))
+        # A gradient that should be zero, such as that of the keys' bias, is nothing but rounding.
+        allowed = TOLERANCES[dtype][1] * max(expected["norm"], 1e-3 * largest)
+        # A projection errs by several times the norm's error.
+        limits = {"norm": allowed, "projection": 4 * allowed}
+        if row and not all(abs(row[name] - expected[name]) <= limit for name, limit in limits.items()):
+            return f"{expected['kind']} of {expected['layer']}"
+    return ""
+
+
 def _complexity(run: Run) -> tuple[int, ...]:
     layout = run.layout
     return layout.tp * layout.pp * layout.cp, layout.dp, len(off_default(layout)), layout.micro_batch_size
 
 
-def parity(results: Mapping[Run, Row], steps_of: Callable[[Run], Sequence[Row]]) -> dict[Run, Row]:
+def parity(results: Mapping[Run, Row], root: Path) -> dict[Run, Row]:
     """For one experiment. Among runs that train the same model on the same batches, the plainest is the reference."""
     groups: dict[object, list[Run]] = {}
     for run, row in results.items():
@@ -38,10 +57,21 @@ def parity(results: Mapping[Run, Row], steps_of: Callable[[Run], Sequence[Row]])
     verdicts: dict[Run, Row] = {}
     for runs in groups.values():
         reference, *others = sorted(runs, key=_complexity)
-        expected = steps_of(reference)
+        expected_steps, expected_layers = _records(root / reference.folder)
         verdicts[reference] = {"parity": "reference"}
         for run in others:
-            excess = disagreement(steps_of(run), expected, run.dtype)
-            word = "unchecked" if excess is None else "match" if excess <= 1 else "mismatch"
-            verdicts[run] = {"parity": word, "parity_error": excess, "parity_reference": reference.name}
+            steps, layers = _records(root / run.folder)
+            excess = disagreement(steps, expected_steps, run.dtype)
+            layer = first_differing_layer(layers, expected_layers, run.dtype)
+            word = "unchecked" if excess is None else "match" if excess <= 1 and not layer else "mismatch"
+            verdicts[run] = {
+                "parity": word,
+                "parity_error": excess,
+                "parity_layer": layer,
+                "parity_reference": reference.name,
+            }
     return verdicts
+
+
+def _records(folder: Path) -> tuple[list[Row], list[Row]]:
+    return read_steps(folder), read_own_csv(folder / FINGERPRINTS_FILE, FINGERPRINT_COLUMNS)

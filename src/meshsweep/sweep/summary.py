@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from meshsweep.spec.config import Config
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.table import write_run_table
-from meshsweep.sweep.outcome import outcome, read_steps
+from meshsweep.sweep.outcome import outcome
 from meshsweep.sweep.parity import parity
 from meshsweep.sweep.tree import Tree, read_planned
 
@@ -15,7 +15,7 @@ def collect(tree: Tree, config: Config, planned: Mapping[Run, Row]) -> dict[Run,
     for name, experiment in config.experiments.items():
         if experiment.verify:
             own = {run: row for run, row in results.items() if run.experiment == name}
-            for run, verdict in parity(own, lambda run: read_steps(tree.root / run.folder)).items():
+            for run, verdict in parity(own, tree.root).items():
                 results[run] = results[run] | verdict
     return results
 

@@ -30,6 +30,10 @@ class Trainer:
         """What a run must satisfy. Planning leaves the others out, with the reason."""
         return ()
 
+    def gpu_rules(self) -> Sequence[Rule]:
+        """Those that hold only on GPUs."""
+        return ()
+
     def program(self, training: Training, placement: Placement) -> Program | None:
         """The trainer's files and its command. Without one, the worker trains the model itself."""
         return None

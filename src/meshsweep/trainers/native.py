@@ -1,25 +1,98 @@
 """The built-in trainer, which `meshsweep.worker` runs."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
+from meshsweep.spec.datasets import token_layout
 from meshsweep.spec.experiment import Experiment
-from meshsweep.spec.rules import Rule, only
+from meshsweep.spec.families import FAMILIES
+from meshsweep.spec.rules import ENOUGH_MICRO_BATCHES, WHOLE_ROUNDS, Rule
+from meshsweep.spec.run import Run
+from meshsweep.spec.sequence import SequenceSplit, chunk_of
 from meshsweep.trainers.base import Trainer
 
+
+def _leaves_none_empty(length: int, parts: int) -> bool:
+    return chunk_of(length, parts, parts - 1).start < length
+
+
+def _every_rank_has_tokens(run: Run) -> bool:
+    layout = run.layout
+    if layout.cp > 1 and run.seq_len < 2 * layout.cp:
+        return False
+    lengths = {run.seq_len} if layout.cp == 1 else set(map(SequenceSplit.of(run).length, range(layout.cp)))
+    lengths |= {run.decoder_seq_len} - {0}
+    return not layout.sequence_parallel or all(_leaves_none_empty(length, layout.tp) for length in lengths)
+
+
+def _has_ring(run: Run) -> bool:
+    return run.layout.cp > 1 and run.layout.cp_mode != "ulysses"
+
+
+def _splits_backward(run: Run) -> bool:
+    return run.layout.pp_schedule == "zero_bubble"
+
+
 RULES = (
-    only("native", "cp", 1),
-    only("native", "zero_stage", 0, 1),
-    only("native", "pp_schedule", "1f1b"),
-    only("native", "recompute", "none", "full"),
-    only("native", "attention", "flash"),
-    only("native", "fused_loss", False),
+    Rule("the sequence is too short to give every rank a token", _every_rank_has_tokens),
     Rule(
-        "1F1B needs at least as many micro-batches as stages",
-        lambda run: run.layout.batch_accumulation_per_replica >= run.layout.pp,
+        "the vocabulary is too small for this tp",
+        lambda run: FAMILIES[run.shape.family].reads_images or _leaves_none_empty(run.shape.vocab_size, run.layout.tp),
+    ),
+    Rule(
+        "T5's bias on the whole attention matrix rules out cp",
+        lambda run: run.layout.cp == 1 or not run.decoder_seq_len,
+    ),
+    Rule(
+        "cp needs flash attention, or a rank would hold a whole attention matrix",
+        lambda run: run.layout.cp == 1 or run.layout.attention == "flash",
+    ),
+    ENOUGH_MICRO_BATCHES,
+    WHOLE_ROUNDS,
+    Rule(
+        "zero_bubble splits the backward pass by weight, which torch cannot do with T5's bias that all layers share",
+        lambda run: not (_splits_backward(run) and run.decoder_seq_len),
+    ),
+    Rule(
+        "zero_bubble splits the backward pass, which torch cannot do with recomputation or compile",
+        lambda run: not _splits_backward(run) or (run.layout.recompute == "none" and not run.layout.compile),
+    ),
+)
+
+GPU_RULES = (
+    Rule("ring attention on a GPU needs bf16 or fp16", lambda run: not _has_ring(run) or run.dtype != "fp32"),
+    Rule(
+        "ring attention on a GPU needs a head_dim that is a multiple of 8, up to 256",
+        lambda run: not _has_ring(run) or (run.shape.head_dim % 8 == 0 and run.shape.head_dim <= 256),
     ),
 )
 
 
+def _data_rules(experiment: Experiment) -> list[Rule]:
+    data = experiment.data
+    if data.tokens:
+        count = token_layout(Path(data.tokens), data.token_bytes)[2]
+        return [
+            Rule("a model of images cannot train on tokens", lambda run: not FAMILIES[run.shape.family].reads_images),
+            Rule("the token file is shorter than one sample", lambda run: count > run.seq_len + run.decoder_seq_len),
+        ]
+
+    def fits_cifar(run: Run) -> bool:
+        shape = run.shape
+        return bool(shape.patch_size) and (shape.image_dims, shape.num_channels) == (2, 3) and shape.vocab_size >= 10
+
+    return (
+        [Rule("CIFAR-10 needs a model of 2-D images with 3 channels and 10 classes", fits_cifar)]
+        if data.cifar10
+        else []
+    )
+
+
 class Native(Trainer):
+    config_files = ("config.yaml",)
+
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
-        return RULES
+        return (*RULES, *_data_rules(experiment))
+
+    def gpu_rules(self) -> Sequence[Rule]:
+        return GPU_RULES

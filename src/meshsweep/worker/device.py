@@ -3,8 +3,8 @@
 import contextlib
 import datetime
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -40,9 +40,16 @@ class Device:
         dist.barrier()
         self.synchronize()
 
-    def counting_memory(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def counting_memory(self) -> Iterator[None]:
         """Counts, and limits, tensor memory. On CPU this is slow, so timed steps stay outside."""
-        return self._memory
+        # Compiled kernels would allocate unseen.
+        with torch.compiler.set_stance("force_eager"), self._memory:
+            yield
+
+    @contextlib.contextmanager
+    def not_counting_memory(self) -> Iterator[None]:
+        yield
 
     def peak_memory_bytes(self) -> int:
         return self._memory.peak_bytes
@@ -67,8 +74,14 @@ class Gpu(Device):
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
 
-    def counting_memory(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext()
+    @contextlib.contextmanager
+    def counting_memory(self) -> Iterator[None]:
+        yield
+
+    @contextlib.contextmanager
+    def not_counting_memory(self) -> Iterator[None]:
+        yield
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
 
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.torch_device)

@@ -6,16 +6,21 @@ import gzip
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch._dynamo  # torch.optim loads it on first use; here the ranks of a node share that import
 import torch.distributed as dist
 
-from meshsweep.files import GIB
+from meshsweep.files import GIB, write_atomic
 from meshsweep.spec.job import Job, Training
-from meshsweep.spec.measurements import STEP_COLUMNS, STEPS_FILE, TRACE_FOLDER
+from meshsweep.spec.measurements import SAMPLES_FILE, STEP_COLUMNS, STEPS_FILE, TRACE_FOLDER
 from meshsweep.spec.run import Row
+from meshsweep.spec.table import to_csv
+from meshsweep.worker.data.batch import Batch
 from meshsweep.worker.device import Device
+from meshsweep.worker.fingerprints import recording_fingerprints
+from meshsweep.worker.parallel.mesh import Mesh
 from meshsweep.worker.rows import RowLog
 from meshsweep.worker.timing import largest_over_ranks, mean_time_s
 from meshsweep.worker.trainer import Trainer
@@ -25,36 +30,54 @@ def measure(job: Job, device: Device) -> None:
     training = job.training
     assert training
     log = RowLog(STEPS_FILE, STEP_COLUMNS)
+    mesh = Mesh(training.run, device.torch_device.type)
+    consumed: list[Row] = []
 
     def train(phase: str) -> None:
-        for step in range(1, training.steps + 1):
-            if training.phase(step) == phase:
-                log.add(_timed_step(trainer, training, device, step) | {"phase": phase})
+        for step in (step for step in range(1, training.steps + 1) if training.phase(step) == phase):
+            batch = trainer.batches.for_step(step)
+            consumed.extend({"step": step, "replica": mesh.dp_rank, "sample": sample} for sample in batch.samples)
+            log.add({"step": step, "phase": phase} | _timed_step(trainer, training, device, batch))
 
     with device.counting_memory():
-        trainer = Trainer(training, device.torch_device)
+        trainer = Trainer(training, mesh, device.torch_device)
+    if training.records_layers:
+        with device.not_counting_memory(), recording_fingerprints(trainer, training.run):
+            trainer.compute_gradients(trainer.batches.for_step(1))
+    with device.counting_memory():
         train("warmup")
+    if training.run.layout.compile:
+        # Nothing is compiled while a CPU rank's memory is counted. These gradients are never used.
+        trainer.compute_gradients(trainer.batches.for_step(1))
     # A full collection of all that torch has imported would otherwise fall into some rank's timed step.
     gc.freeze()
     train("timed")
     with _profiling(training, device):
         train("profiled")
+    if training.data.log_samples:
+        _write_samples(consumed if mesh.pp_rank == mesh.cp_rank == mesh.tp_rank == 0 else [])
 
 
-def _timed_step(trainer: Trainer, training: Training, device: Device, step: int) -> Row:
-    batch = trainer.batch(step)
+def _timed_step(trainer: Trainer, training: Training, device: Device, batch: Batch) -> Row:
     outcome: list[torch.Tensor] = []
-    step_time_s = mean_time_s(device, lambda: outcome.extend(trainer.step(*batch)))
+    step_time_s = mean_time_s(device, lambda: outcome.extend(trainer.step(batch)))
     loss, grad_norm = outcome
     dist.all_reduce(loss)
     return {
-        "step": step,
         "step_time_s": step_time_s,
         "tok/s/gpu": training.run.tokens_per_step / step_time_s / training.run.layout.gpus,
         "loss": loss.item(),
         "grad_norm": grad_norm.item(),
         "peak_memory_gib": largest_over_ranks(device, [device.peak_memory_bytes()])[0] / GIB,
     }
+
+
+def _write_samples(own: list[Row]) -> None:
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, own)
+    if dist.get_rank() == 0:
+        rows = sorted((row for rank in ranks for row in rank), key=lambda row: (row["step"], row["replica"]))
+        write_atomic(Path(SAMPLES_FILE), to_csv(rows, ["step", "replica", "sample"]))
 
 
 @contextlib.contextmanager

@@ -4,63 +4,72 @@ import torch
 from torch.profiler import record_function
 
 from meshsweep.spec.job import Training
-from meshsweep.worker.data import token_batch
+from meshsweep.spec.run import Run
+from meshsweep.worker.data.batch import Batch, Batches
 from meshsweep.worker.device import TORCH_DTYPES
-from meshsweep.worker.models.llama import Llama
+from meshsweep.worker.models.transformer import Stretch
 from meshsweep.worker.optimizer import Optimizer
-from meshsweep.worker.parallel.data import Bucket, group_into_buckets
-from meshsweep.worker.parallel.loss import summed_cross_entropy
-from meshsweep.worker.parallel.mesh import build_mesh
+from meshsweep.worker.parallel.bucket import Replication
+from meshsweep.worker.parallel.loss import CrossEntropy
+from meshsweep.worker.parallel.mesh import Mesh
 from meshsweep.worker.parallel.pipeline import accumulating_passes, pipelined_passes
-from meshsweep.worker.parallel.recompute import apply_full_recompute
-from meshsweep.worker.parallel.tensor import apply_tensor_parallel
-from meshsweep.worker.parallel.weights import weights_of
+from meshsweep.worker.parallel.ties import find_ties, holders
+from meshsweep.worker.share import Share
+from meshsweep.worker.stage import Stage
+
+
+def cross_entropy_for(run: Run, share: Share, mesh: Mesh) -> CrossEntropy:
+    group = mesh.tp.get_group() if run.layout.tp > 1 and not share.reads_images else None
+    return CrossEntropy(share.vocabulary.start, group, run.layout.fused_loss, run.layout.compile)
 
 
 class Trainer:
-    def __init__(self, training: Training, device: torch.device) -> None:
-        self._training = training
-        self._device = device
+    def __init__(self, training: Training, mesh: Mesh, device: torch.device, draws_weights: bool = True) -> None:
         run, layout, dtype = training.run, training.run.layout, TORCH_DTYPES[training.run.dtype]
-        self.mesh = build_mesh(layout, device.type)
-
-        layers = run.stage_layers()[self.mesh.pp.get_local_rank()]
-        self.model = Llama(run.shape, run.seq_len, layers, device, dtype)
-        if layout.tp > 1:
-            apply_tensor_parallel(self.model, self.mesh.tp, layout.sequence_parallel)
-        if layout.recompute == "full":
-            apply_full_recompute(self.model)
-        self.weights = weights_of(self.model)
-        self.buckets = [
-            Bucket(weights, layout, self.mesh, device, dtype, training.seed)
-            for weights in group_into_buckets(self.weights)
+        self._device = device
+        self.share = Share(run, mesh, device)
+        self.batches = Batches(training, self.share, mesh.dp_rank, dtype)
+        replication, seed = Replication(layout, mesh, device, dtype), training.seed if draws_weights else None
+        self.stages = [
+            Stage(run, Stretch.of(run.shape, layers), self.share, replication, seed, index, holders(run))
+            for index, layers in enumerate(run.stage_layers())
+            if index % layout.pp == mesh.pp_rank
         ]
-        self._optimizer = Optimizer(self.buckets, training)
+        self.buckets = [bucket for stage in self.stages for bucket in stage.buckets]
+        self._ties = find_ties(run, mesh, self.buckets)
+
+        targets = layout.global_batch_size * (1 if self.share.reads_images else run.decoder_seq_len or run.seq_len)
+        # Ranks that pool an image together all get its loss, and their gradients are summed.
+        poolers = layout.cp * (layout.tp if layout.sequence_parallel else 1) if self.share.reads_images else 1
+        self._loss_share = 1 / (targets * poolers)
+        self._loss_copies = 1 if self.share.reads_images and layout.sequence_parallel else layout.tp
+        self._cross_entropy = cross_entropy_for(run, self.share, mesh)
+        self.optimizer = Optimizer(self.buckets, training, targets)
         if layout.pp > 1:
-            self._passes = pipelined_passes(self.model, run, self._loss, self.mesh, device, dtype)
+            self._passes = pipelined_passes(self.stages, run, self._loss, mesh, device)
         else:
-            self._passes = accumulating_passes(self.model, run, self._loss)
+            self._passes = accumulating_passes(self.stages[0], run, self._loss)
 
     def _loss(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         # A share of the global batch's mean, so that gradients need only be summed.
-        return summed_cross_entropy(logits, targets, self.mesh.tp) / self._training.run.tokens_per_step
+        return self._cross_entropy(logits, targets) * (self.optimizer.loss_scale * self._loss_share)
 
-    def batch(self, step: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return token_batch(self._training, step, self.mesh.dp.get_local_rank(), self._device)
-
-    def compute_gradients(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+    def compute_gradients(self, batch: Batch) -> torch.Tensor:
         """Gives this rank's share of the loss; the shares of all ranks add up to it."""
-        losses = self._passes(inputs, targets)
+        losses = self._passes(batch)
         with record_function("reduce_gradients"):
             for bucket in self.buckets:
                 bucket.finish_reducing()
-        return torch.stack(losses).sum() / self.mesh.tp.size() if losses else torch.zeros((), device=self._device)
+            for tie in self._ties:
+                tie.sum_gradients()
+        total = torch.stack(losses).sum() if losses else torch.zeros((), device=self._device)
+        return total / (self.optimizer.loss_scale * self._loss_copies)
 
     def update(self) -> torch.Tensor:
         """Gives the gradient norm."""
         with record_function("optimizer"):
-            return self._optimizer.step()
+            return self.optimizer.step()
 
-    def step(self, inputs: torch.Tensor, targets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def step(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         with record_function("train_step"):
-            return self.compute_gradients(inputs, targets), self.update()
+            return self.compute_gradients(batch), self.update()

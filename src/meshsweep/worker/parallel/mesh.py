@@ -1,28 +1,55 @@
 """Which ranks work together."""
 
-from dataclasses import dataclass
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import init_device_mesh
 
-from meshsweep.spec.layout import Layout
+from meshsweep.spec.run import Run
+from meshsweep.spec.sequence import SequenceSplit
 
 
-@dataclass(frozen=True)
 class Mesh:
-    pp: DeviceMesh
-    dp: DeviceMesh
-    tp: DeviceMesh
-    # The first and the last stage, which each hold a copy of tied embeddings.
-    pipeline_ends: Any
+    """A group is None where it would hold this rank alone."""
 
+    def __init__(self, run: Run, device_type: str) -> None:
+        layout, split = run.layout, SequenceSplit.of(run)
+        self._layout = layout
+        # The axis that talks most comes last, which keeps its groups on neighbouring devices.
+        sizes = (layout.pp, layout.replicas, layout.tp)
+        mesh = init_device_mesh(device_type, sizes, mesh_dim_names=("pp", "replicas", "tp"))
+        self.pp, self.tp = mesh["pp"], mesh["tp"]
+        self.pp_rank, self.tp_rank = self.pp.get_local_rank(), self.tp.get_local_rank()
+        replica = mesh["replicas"].get_local_rank()
+        self.dp_rank, self.cp_rank = divmod(replica, layout.cp)
+        self.shard_rank = replica % layout.zero_shards
 
-def build_mesh(layout: Layout, device_type: str) -> Mesh:
-    # The axis that talks most comes last, which keeps its groups on neighbouring devices.
-    mesh = init_device_mesh(device_type, (layout.pp, layout.dp, layout.tp), mesh_dim_names=("pp", "dp", "tp"))
-    ends = None
-    if layout.pp > 1:
-        pairs = mesh.mesh[[0, -1]].flatten(1).T.tolist()
-        ends = dist.new_subgroups_by_enumeration(pairs)[0]
-    return Mesh(mesh["pp"], mesh["dp"], mesh["tp"], ends)
+        self._groups: dict[tuple[int, int], Any] = {(layout.replicas, 1): mesh["replicas"].get_group()}
+        self.shards = self._among_replicas(layout.zero_shards)
+        self.copies = self._among_replicas(layout.replicas // layout.zero_shards, stride=layout.zero_shards)
+        self.cp = self._among_replicas(layout.cp)
+        self.ulysses = self._among_replicas(split.ulysses)
+        self.ring = self._among_replicas(split.ring, stride=split.ulysses)
+
+    def _rank(self, stage: int, replica: int, part: int) -> int:
+        return (stage * self._layout.replicas + replica) * self._layout.tp + part
+
+    def _among_replicas(self, size: int, stride: int = 1) -> Any:
+        layout = self._layout
+        if size > 1 and (size, stride) not in self._groups:
+            firsts = [replica for replica in range(layout.replicas) if replica // stride % size == 0]
+            groups = [
+                [self._rank(stage, first + member * stride, part) for member in range(size)]
+                for stage, first, part in itertools.product(range(layout.pp), firsts, range(layout.tp))
+            ]
+            self._groups[size, stride] = dist.new_subgroups_by_enumeration(groups)[0]
+        return self._groups[size, stride] if size > 1 else None
+
+    def among_stages(self, pp_ranks: Sequence[int]) -> Any:
+        """Every rank must ask, also those that get no group."""
+        if len(pp_ranks) == 1:
+            return None
+        places = itertools.product(range(self._layout.replicas), range(self._layout.tp))
+        return dist.new_subgroups_by_enumeration([[self._rank(stage, *at) for stage in pp_ranks] for at in places])[0]

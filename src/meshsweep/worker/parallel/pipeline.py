@@ -1,38 +1,59 @@
 """Running a step's micro-batches: one after another, or through torch's pipeline schedules."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed import pipelining
 from torch.profiler import record_function
 
 from meshsweep.spec.run import Run
+from meshsweep.worker.data.batch import Batch
 from meshsweep.worker.parallel.mesh import Mesh
+from meshsweep.worker.stage import Stage
 
 LossFunction = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-# From a replica's inputs and targets to the losses of its micro-batches; only the last stage has any.
-Passes = Callable[[torch.Tensor, torch.Tensor], list[torch.Tensor]]
+# From a replica's batch to the losses of its micro-batches; only the last stage has any.
+Passes = Callable[[Batch], list[torch.Tensor]]
+
+_SCHEDULES: dict[str, Any] = {
+    "1f1b": pipelining.Schedule1F1B,
+    "gpipe": pipelining.ScheduleGPipe,
+    "interleaved": pipelining.ScheduleInterleaved1F1B,
+    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
+}
 
 
-class _MarkedStage(PipelineStage):
+class _PipelineStage(pipelining.PipelineStage):
+    own: Stage
+
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
         with record_function("forward"):
             return super().forward_one_chunk(*args, **kwargs)
 
-    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> None:
         with record_function("backward"):
-            return super().backward_one_chunk(*args, **kwargs)
+            super().backward_one_chunk(*args, **kwargs)
+            for bucket in self.own.buckets:
+                bucket.release()
+
+    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> None:
+        # This pass visits the layers in no set order.
+        with record_function("backward"):
+            for bucket in self.own.buckets:
+                bucket.gather()
+            super().backward_weight_one_chunk(*args, **kwargs)
+            for bucket in self.own.buckets:
+                bucket.collect()
 
 
-def accumulating_passes(model: nn.Module, run: Run, loss_function: LossFunction) -> Passes:
-    def passes(inputs: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
+def accumulating_passes(stage: Stage, run: Run, loss_function: LossFunction) -> Passes:
+    def passes(batch: Batch) -> list[torch.Tensor]:
         losses = []
-        size = run.layout.micro_batch_size
-        for micro_inputs, micro_targets in zip(inputs.split(size), targets.split(size), strict=True):
+        parts = (tensor.split(run.layout.micro_batch_size) for tensor in (*batch.inputs, batch.targets))
+        for *inputs, targets in zip(*parts, strict=True):
             with record_function("forward"):
-                loss = loss_function(model(micro_inputs), micro_targets)
+                loss = loss_function(stage.model(*inputs), targets)
             with record_function("backward"):
                 loss.backward()
             losses.append(loss.detach())
@@ -42,39 +63,31 @@ def accumulating_passes(model: nn.Module, run: Run, loss_function: LossFunction)
 
 
 def pipelined_passes(
-    model: nn.Module, run: Run, loss_function: LossFunction, mesh: Mesh, device: torch.device, dtype: torch.dtype
+    stages: Sequence[Stage], run: Run, loss_function: LossFunction, mesh: Mesh, device: torch.device
 ) -> Passes:
     layout = run.layout
-    index = mesh.pp.get_local_rank()
-    is_first, is_last = index == 0, index == layout.pp - 1
-
-    def example(*shape: int) -> torch.Tensor:
-        return torch.empty(layout.micro_batch_size, *shape, dtype=dtype, device="meta", requires_grad=True)
-
-    # Without these shapes torch finds them with an extra pass, whose gradients would count as a micro-batch's.
-    tokens = torch.empty(layout.micro_batch_size, run.seq_len, dtype=torch.int64, device="meta")
-    stream = example(run.seq_len // layout.tp if layout.sequence_parallel else run.seq_len, run.shape.hidden_size)
-    logits = example(run.seq_len, run.shape.vocab_size // layout.tp)
-    stage = _MarkedStage(
-        model,
-        index,
-        layout.pp,
-        device,
-        input_args=tokens if is_first else stream,
-        output_args=logits if is_last else stream,
-        group=mesh.pp.get_group(),
-    )
+    parts = []
+    for stage in stages:
+        # Without these shapes torch finds them with an extra pass, whose gradients would count as a micro-batch's.
+        examples = {"input_args": stage.example_inputs(), "output_args": stage.example_outputs()}
+        count = layout.pp * layout.virtual_stages
+        parts.append(_PipelineStage(stage.model, stage.index, count, device, group=mesh.pp.get_group(), **examples))
+        parts[-1].own = stage
 
     def marked_loss(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         with record_function("forward"):
             return loss_function(logits, targets)
 
-    schedule = Schedule1F1B(stage, layout.batch_accumulation_per_replica, marked_loss, scale_grads=False)
+    is_looped = layout.pp_schedule in ("interleaved", "zero_bubble")
+    schedule = _SCHEDULES[layout.pp_schedule](
+        parts if is_looped else parts[0], layout.batch_accumulation_per_replica, marked_loss, scale_grads=False
+    )
+    is_first, is_last = mesh.pp_rank == 0, mesh.pp_rank == layout.pp - 1
 
-    def passes(inputs: torch.Tensor, targets: torch.Tensor) -> list[torch.Tensor]:
+    def passes(batch: Batch) -> list[torch.Tensor]:
         losses: list[torch.Tensor] = []
-        arguments = (inputs,) if is_first else ()
-        schedule.step(*arguments, target=targets if is_last else None, losses=losses, return_outputs=False)
+        inputs, targets = batch.inputs if is_first else (), batch.targets if is_last else None
+        schedule.step(*inputs, target=targets, losses=losses, return_outputs=False)
         return [loss.detach() for loss in losses]
 
     return passes

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from meshsweep.worker.models.llama import Llama
+from meshsweep.spec.sequence import chunk_of
+from meshsweep.worker.models.transformer import Transformer
 from meshsweep.worker.noise import uniform
 
 INIT_STD = 0.02
@@ -23,7 +24,7 @@ class Weight:
     name: str
     template: torch.Tensor
     owners: tuple[tuple[nn.Module, str], ...]  # more than one where embeddings are tied within a stage
-    is_tied_across_stages: bool
+    units: tuple[str, ...]  # those that use it
 
     @property
     def is_tensor_parallel(self) -> bool:
@@ -35,45 +36,51 @@ class Weight:
 
     def install(self, storage: torch.Tensor) -> nn.Parameter:
         """Makes a flat tensor this rank's part of the parameter."""
-        tensor = storage.view(self.local_shape)
-        if isinstance(self.template, DTensor):
-            tensor = DTensor.from_local(tensor, self.template.device_mesh, self.template.placements, run_check=False)
+        tensor, whole = storage.view(self.local_shape), self.template
+        if isinstance(whole, DTensor):
+            tensor = DTensor.from_local(
+                tensor, whole.device_mesh, whole.placements, run_check=False, shape=whole.shape, stride=whole.stride()
+            )
         parameter = nn.Parameter(tensor)
         for module, attribute in self.owners:
             module.register_parameter(attribute, parameter)
         return parameter
 
-    def initialise(self, out: torch.Tensor, seed: int, start: int = 0) -> None:
-        """Fills `out` with this rank's part of the weight, flattened, from element `start` on."""
+    def initialise(self, out: torch.Tensor, seed: int) -> None:
+        """Fills `out` with this rank's part of the weight, flattened."""
         if self.template.ndim == 1:
-            out.fill_(1.0)
+            out.fill_(0.0 if self.name.endswith("bias") else 1.0)
             return
+        start = 0
         for piece in out.split(max(_SMALLEST_DRAW, len(out) // _DRAWS_PER_WEIGHT)):
-            positions = self._global_positions(torch.arange(start, start + len(piece), device=out.device))
+            positions = self.global_positions(torch.arange(start, start + len(piece), device=out.device))
             piece.copy_(uniform(f"{seed}:{self.name}", positions).sub_(0.5).mul_(INIT_STD * 12**0.5))
             start += len(piece)
 
-    def _global_positions(self, local: torch.Tensor) -> torch.Tensor:
+    def global_positions(self, local: torch.Tensor) -> torch.Tensor:
+        """Where elements of this rank's flattened part lie in the flattened whole."""
         if not isinstance(self.template, DTensor):
             return local
         (placement,) = self.template.placements
         assert isinstance(placement, Shard)
-        mesh = self.template.device_mesh
-        stretch = math.prod(list(self.local_shape)[placement.dim :])
-        return (local // stretch * mesh.size() + mesh.get_local_rank()) * stretch + local % stretch
+        mesh, sizes = self.template.device_mesh, list(self.template.shape)[placement.dim :]
+        own, inner = chunk_of(sizes[0], mesh.size(), mesh.get_local_rank()), math.prod(sizes[1:])
+        stretch = (own.stop - own.start) * inner
+        return local // stretch * sizes[0] * inner + own.start * inner + local % stretch
 
 
 def local_part(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def weights_of(model: Llama) -> list[Weight]:
-    owners: dict[str, list[tuple[nn.Module, str]]] = {}
-    for name, _ in model.named_parameters():
-        module_name, _, attribute = name.rpartition(".")
-        shared_name = model.tied_names[0] if name in model.tied_names else name
-        owners.setdefault(shared_name, []).append((model.get_submodule(module_name), attribute))
+def weights_of(model: Transformer) -> list[Weight]:
+    uses: dict[str, list[tuple[str, nn.Module, str]]] = {}
+    for unit_name, unit in model.units().items():
+        for name, _ in unit.named_parameters():
+            module_name, _, attribute = name.rpartition(".")
+            shared_name = model.aliases.get(f"{unit_name}.{name}", f"{unit_name}.{name}")
+            uses.setdefault(shared_name, []).append((unit_name, unit.get_submodule(module_name), attribute))
     return [
-        Weight(name, getattr(*places[0]), tuple(places), name in model.tied_names and len(places) == 1)
-        for name, places in owners.items()
+        Weight(name, getattr(*own[0][1:]), tuple(use[1:] for use in own), tuple(use[0] for use in own))
+        for name, own in uses.items()
     ]
