@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from meshsweep.errors import InputError, suggestion
 from meshsweep.spec.axes import Count, Positive
 from meshsweep.spec.model import DTYPE_BYTES, Dtype
+from meshsweep.spec.tuning import Calibration, Tuning
 from meshsweep.spec.validation import Section, shown, validate
 from meshsweep.spec.yaml_file import read_mapping
 
@@ -41,6 +42,18 @@ class System(Section):
     """Cores that one `cpu` rank computes with."""
     peak_tflops: Annotated[dict[Dtype, Positive], BeforeValidator(_for_every_dtype)] = Field(default_factory=dict)
     """Dense matrix TFLOP/s of one device, by dtype. Where it is missing, a matrix multiply is measured."""
+    memory_bandwidth_gbs: Positive | None = None
+    """Of one device. This and the keys below serve prediction."""
+    fast_domain: Count | None = None
+    """GPUs that share the fast network, such as NVLink. By default, `gpus_per_node`."""
+    fast_link_gbs: Positive | None = None
+    """What one GPU can send on the fast network, in one direction."""
+    slow_link_gbs: Positive | None = None
+    """One GPU's share of what its node can send to other nodes, in one direction."""
+    tuning: Tuning = Tuning()
+    """A mapping of the keys below."""
+    calibration: Calibration = Calibration()
+    """Written by `meshsweep calibrate`."""
 
     def nodes_for(self, gpus: int) -> int:
         return -(-gpus // (self.gpus_per_node or gpus))
@@ -48,6 +61,14 @@ class System(Section):
     def described_peak_tflops(self, dtype: Dtype) -> float | None:
         # A GPU's figure says nothing about the CPU ranks that rehearse its sweep.
         return None if self.device == "cpu" and self.gpu_model else self.peak_tflops.get(dtype)
+
+
+def system_as_typed(system: System) -> dict[str, Any]:
+    """Only the tuning that was given, since its defaults depend on the device."""
+    given = {"tuning": system.tuning.model_dump(exclude_unset=True, exclude_none=True)}
+    given["calibration"] = system.calibration.model_dump(mode="json", exclude_defaults=True)
+    plain = system.model_dump(mode="json", exclude_none=True, exclude={"base"}) | given
+    return {name: value for name, value in plain.items() if value not in ({}, "")}
 
 
 def load_system(given: Any, folder: Path = Path()) -> System:
@@ -69,7 +90,10 @@ def _flatten(given: Any, folder: Path, bases_left: int) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise InputError(f"expected a preset, a YAML file or a mapping, not {shown(given)}")
     own = {key: value for key, value in given.items() if value is not None}
-    return _flatten(own["base"], folder, bases_left - 1) | own if "base" in own else own
+    below = _flatten(own["base"], folder, bases_left - 1) if "base" in own else {}
+    if isinstance(own.get("tuning"), Mapping):
+        own["tuning"] = {**below.get("tuning", {}), **own["tuning"]}
+    return below | own
 
 
 def _find(name: str, folder: Path) -> Path:

@@ -18,6 +18,7 @@ from meshsweep.plan.candidates import find_candidates
 from meshsweep.plan.rounds import next_round
 from meshsweep.spec.records import FORMAT_VERSION
 from meshsweep.spec.run import Row, Run
+from meshsweep.spec.system import system_as_typed
 from meshsweep.spec.table import write_run_table
 from meshsweep.sweep.earlier import Earlier
 from meshsweep.sweep.invocation import Invocation
@@ -38,6 +39,7 @@ class Sweep:
         self.candidates = find_candidates(self.config)
         self.gpu_counts = list(dict.fromkeys((run.experiment, run.layout.gpus) for run in self.candidates.runs))
         self._saved_config = self.config.model_dump(mode="json", exclude={"retry", "results"}, exclude_none=True)
+        self._saved_config["system"] = system_as_typed(self.config.system)
         self._earlier = Earlier(self.config)
         self.saved_network = saved_rows(self.config.network_bench.saved)
         borrowed = [list(self._earlier.results.values()), list(self.saved_network.values())]

@@ -47,7 +47,8 @@ def attend_block(
 ) -> tuple[torch.Tensor, torch.Tensor, Any]:
     """On [batch, heads, sequence, width]: the output, its logsumexp, and a state for the backward pass."""
     if q.is_cpu:
-        return *_aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale), None
+        out, lse = _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, is_causal, scale=scale)
+        return out, lse, None
     out, lse, *state = _aten._scaled_dot_product_flash_attention(q, k, v, 0.0, is_causal, False, scale=scale)
     return out, lse, state
 

@@ -14,12 +14,15 @@ from meshsweep.files import MIB
 class TensorMemory(TorchDispatchMode):
     """Sees every tensor that an operator returns while it is entered; a kernel's own scratch space is not counted."""
 
+    # DTensor works out shapes on fake tensors of the global size, which hold no memory.
+    counted_types: tuple[type, ...] = (torch.Tensor, torch.nn.Parameter)
+
     def __init__(self, limit_bytes: int | None) -> None:
         super().__init__()
         self.limit_bytes = limit_bytes
         self.peak_bytes = 0
-        self._live_bytes = 0
-        self._sizes: dict[int, int] = {}
+        self.live_bytes = 0
+        self.sizes: dict[int, int] = {}  # by the id of a storage
         # gloo's threads may drop the last reference to a tensor.
         self._lock = threading.RLock()
 
@@ -28,28 +31,39 @@ class TensorMemory(TorchDispatchMode):
             # A DTensor turns this call into calls on its local shard, and those come back here.
             return NotImplemented
         result = func(*args, **(kwargs or {}))
-        for tensor in tree_leaves(result):
-            # DTensor works out shapes on fake tensors of the global size, which hold no memory.
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.device.type == "cpu":
+        for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
+            if type(tensor) in self.counted_types and tensor.is_cpu:
                 self._count(tensor.untyped_storage())
+        self.on_operator(func, args, kwargs or {}, result)
         return result
+
+    def on_operator(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """For a subclass."""
+
+    def on_change(self, key: int, grown_bytes: int, is_peak: bool) -> None:
+        """For a subclass. A storage that is gone is no longer in `sizes`."""
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         key, size_bytes = id(storage), storage.nbytes()
         with self._lock:
-            if key not in self._sizes:
-                weakref.finalize(storage, self._forget, key)
-            grown_bytes = size_bytes - self._sizes.get(key, 0)
-            self._sizes[key] = size_bytes
-            self._live_bytes += grown_bytes
-            if grown_bytes > 0 and self.limit_bytes is not None and self._live_bytes > self.limit_bytes:
+            if self.sizes.get(key) == size_bytes:
+                return
+            if key not in self.sizes:
+                weakref.finalize(storage, self._forget, key).atexit = False
+            grown_bytes = size_bytes - self.sizes.get(key, 0)
+            self.sizes[key] = size_bytes
+            self.live_bytes += grown_bytes
+            if grown_bytes > 0 and self.limit_bytes is not None and self.live_bytes > self.limit_bytes:
                 raise torch.OutOfMemoryError(
                     f"CPU rank out of memory. Tried to allocate {grown_bytes / MIB:.2f} MiB with "
-                    f"{(self._live_bytes - grown_bytes) / MIB:.2f} MiB in use; the limit (system.memory_gib) is "
+                    f"{(self.live_bytes - grown_bytes) / MIB:.2f} MiB in use; the limit (system.memory_gib) is "
                     f"{self.limit_bytes / MIB:.2f} MiB."
                 )
-            self.peak_bytes = max(self.peak_bytes, self._live_bytes)
+            self.on_change(key, grown_bytes, self.live_bytes > self.peak_bytes)
+            self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 
     def _forget(self, key: int) -> None:
         with self._lock:
-            self._live_bytes -= self._sizes.pop(key)
+            size_bytes = self.sizes.pop(key)
+            self.live_bytes -= size_bytes
+            self.on_change(key, -size_bytes, is_peak=False)

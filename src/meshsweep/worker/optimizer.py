@@ -35,6 +35,9 @@ class Optimizer:
             moments = {name: torch.zeros_like(master) for name in ("exp_avg", "exp_avg_sq")}
             self._adamw.state[master] = {"step": master.new_zeros(()), **moments}
 
+    def state_of(self, bucket: Bucket) -> list[torch.Tensor]:
+        return list(self._adamw.state[bucket.master].values())
+
     def step(self) -> torch.Tensor:
         """Gives the norm of the whole model's gradient, before clipping."""
         squares = [
@@ -46,7 +49,7 @@ class Optimizer:
         if dist.get_world_size() > 1:
             dist.all_reduce(square)
         norm = square.sqrt() / self.loss_scale
-        # The fused kernel divides gradients by the one and skips the step on the other, which is how GradScaler uses it.
+        # The fused kernel divides gradients by the one and skips the step on the other, as it does for GradScaler.
         self._adamw.grad_scale = ((norm + 1e-6) / self._grad_clip).clamp(min=1.0) * self.loss_scale
         if self._may_overflow:
             self._adamw.found_inf = (~norm.isfinite()).float()

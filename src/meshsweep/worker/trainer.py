@@ -36,7 +36,7 @@ class Trainer:
             if index % layout.pp == mesh.pp_rank
         ]
         self.buckets = [bucket for stage in self.stages for bucket in stage.buckets]
-        self._ties = find_ties(run, mesh, self.buckets)
+        self.ties = find_ties(run, mesh, self.buckets)
 
         targets = layout.global_batch_size * (1 if self.share.reads_images else run.decoder_seq_len or run.seq_len)
         # Ranks that pool an image together all get its loss, and their gradients are summed.
@@ -60,7 +60,7 @@ class Trainer:
         with record_function("reduce_gradients"):
             for bucket in self.buckets:
                 bucket.finish_reducing()
-            for tie in self._ties:
+            for tie in self.ties:
                 tie.sum_gradients()
         total = torch.stack(losses).sum() if losses else torch.zeros((), device=self._device)
         return total / (self.optimizer.loss_scale * self._loss_copies)

@@ -1,7 +1,10 @@
-# NVIDIA A100 datasheet, SXM4 40 GB; dense rates.
+# Where no other source is named: NVIDIA A100 datasheet, SXM4 40 GB.
 format_version: 1
 device: cuda
 gpu_model: A100
-gpus_per_node: 8
+gpus_per_node: 8 # DGX A100
 memory_gib: 40
-peak_tflops: {bf16: 312, fp16: 312, fp32: 19.5}
+peak_tflops: {bf16: 312, fp16: 312, fp32: 19.5} # dense, without sparsity; fp32 without TF32
+memory_bandwidth_gbs: 1555
+fast_link_gbs: 300 # half of 600 GB/s of NVLink, which counts both directions
+slow_link_gbs: 25 # DGX A100: a 200 Gb/s card a GPU

@@ -1,7 +1,10 @@
-# NVIDIA GH200 datasheet, 96 GB of HBM3; dense rates, which are half of those quoted with sparsity.
+# Where no other source is named: NVIDIA GH200 datasheet, 96 GB of HBM3.
 format_version: 1
 device: cuda
 gpu_model: GH200
-gpus_per_node: 4
-memory_gib: 95
-peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67}
+gpus_per_node: 4 # four-way HPE Cray EX nodes
+memory_gib: 95 # 96 GB on the datasheet, of which the driver shows this much
+peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67} # dense, without sparsity; fp32 without TF32
+memory_bandwidth_gbs: 4000
+fast_link_gbs: 450 # half of 900 GB/s of NVLink, which counts both directions
+slow_link_gbs: 25 # four-way HPE Cray EX nodes: a 200 Gb/s card a GPU

@@ -1,7 +1,10 @@
-# NVIDIA H200 datasheet, SXM; dense rates, which are half of those quoted with sparsity.
+# Where no other source is named: NVIDIA H200 datasheet, SXM.
 format_version: 1
 device: cuda
 gpu_model: H200
-gpus_per_node: 8
-memory_gib: 140
-peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67}
+gpus_per_node: 8 # DGX H200
+memory_gib: 140 # 141 GB on the datasheet, of which the driver shows this much
+peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67} # dense, without sparsity; fp32 without TF32
+memory_bandwidth_gbs: 4800
+fast_link_gbs: 450 # half of 900 GB/s of NVLink, which counts both directions
+slow_link_gbs: 50 # DGX H200: a 400 Gb/s card a GPU

@@ -1,7 +1,10 @@
-# AMD Instinct MI300X data sheet; dense rates.
+# Where no other source is named: AMD Instinct MI300X data sheet.
 format_version: 1
 device: cuda
 gpu_model: MI300X
-gpus_per_node: 8
+gpus_per_node: 8 # AMD's eight-GPU platform
 memory_gib: 192
-peak_tflops: {bf16: 1307.4, fp16: 1307.4, fp32: 163.4}
+peak_tflops: {bf16: 1307.4, fp16: 1307.4, fp32: 163.4} # dense, without sparsity; fp32 without TF32
+memory_bandwidth_gbs: 5300
+fast_link_gbs: 448 # half of seven Infinity Fabric links of 128 GB/s, which counts both directions
+slow_link_gbs: 50 # AMD's eight-GPU platform with a 400 Gb/s card a GPU

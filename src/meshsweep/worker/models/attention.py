@@ -28,7 +28,9 @@ def flash_attention(
     if not shares_heads_cheaply(q):
         k, v = (_for_each_query_head(x, q.shape[2]) for x in (k, v))
     return functional.scaled_dot_product_attention(
-        *(x.transpose(1, 2) for x in (q, k, v)),  # type: ignore[arg-type]
+        q.transpose(1, 2),
+        k.transpose(1, 2),
+        v.transpose(1, 2),
         attn_mask=bias,
         is_causal=is_causal and bias is None,
         scale=scale,

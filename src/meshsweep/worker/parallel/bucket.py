@@ -70,8 +70,8 @@ class Bucket:
             parameter = self._parameters[weight.name] = weight.install(values[self.spans[weight.name]])
             parameter.register_post_accumulate_grad_hook(functools.partial(self._accumulate, weight.name))
         # Autograd must not take a gather through this alias for a change of the weights that it has saved.
-        self._values = values.data
-        self.master = self._values[self.own].to(torch.float32, copy=layout.zero_stage == 3)
+        self.values = values.data
+        self.master = self.values[self.own].to(torch.float32, copy=layout.zero_stage == 3)
         self._gradients = self._new_gradients() if layout.zero_stage < 2 else None
         self.gradient = torch.zeros_like(self.master) if self._gradients is None else self._gradients[self.own]
         self.master.grad = self.gradient
@@ -83,7 +83,7 @@ class Bucket:
         self.release()
 
     def _new_gradients(self) -> torch.Tensor:
-        return torch.zeros(len(self._values), dtype=torch.float32, device=self._values.device)
+        return torch.zeros(len(self.values), dtype=torch.float32, device=self.values.device)
 
     @property
     def copies(self) -> int:
@@ -111,9 +111,9 @@ class Bucket:
         if not self._missing:
             self._missing, self._round = set(self.spans), self._round + 1
             self.release()
-            self._reduce()
+            self.reduce()
 
-    def _reduce(self) -> None:
+    def reduce(self) -> None:
         assert self._gradients is not None
         if self._layout.zero_stage >= 2:
             self._replication.finish_scatter()
@@ -155,15 +155,15 @@ class Bucket:
             self._spread()
 
     def _spread(self) -> None:
-        own = self._values[self.own]
+        own = self.values[self.own]
         if self._layout.zero_stage == 3 or own.dtype != self.master.dtype:
             own.copy_(self.master)
         if self._mesh.shards:
-            self._gather = collectives.all_gather(self._values, own, group=self._mesh.shards, async_op=True)
+            self._gather = collectives.all_gather(self.values, own, group=self._mesh.shards, async_op=True)
 
     def prefetch(self) -> None:
         if not self._is_whole:
-            self._resize(self._values.numel() * self._values.element_size())
+            self._resize(self.values.numel() * self.values.element_size())
             self._spread()
 
     def gather(self) -> None:
@@ -182,10 +182,10 @@ class Bucket:
             self._resize(0)
 
     def _resize(self, size_bytes: int) -> None:
-        self._values.untyped_storage().resize_(size_bytes)
+        self.values.untyped_storage().resize_(size_bytes)
         self._is_whole = size_bytes > 0
         # The memory tracker sees a storage's size only when an operator returns it.
-        self._values.narrow(0, 0, 0)
+        self.values.narrow(0, 0, 0)
 
 
 def group_into_buckets(weights: Sequence[Weight], shared: Collection[str], by_unit: bool) -> Iterator[list[Weight]]:

@@ -67,7 +67,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        gradient = torch.compile(_gradient) if ctx.how.is_compiled else _gradient
+        gradient: Any = torch.compile(_gradient) if ctx.how.is_compiled else _gradient
         saved = [tensor.detach() for tensor in ctx.saved_tensors]
         if not ctx.how.is_fused:
             return gradient(*saved, upstream[0]), None, None

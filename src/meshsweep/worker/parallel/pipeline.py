@@ -69,7 +69,7 @@ def pipelined_passes(
     parts = []
     for stage in stages:
         # Without these shapes torch finds them with an extra pass, whose gradients would count as a micro-batch's.
-        examples = {"input_args": stage.example_inputs(), "output_args": stage.example_outputs()}
+        examples: dict[str, Any] = {"input_args": stage.example_inputs(), "output_args": stage.example_outputs()}
         count = layout.pp * layout.virtual_stages
         parts.append(_PipelineStage(stage.model, stage.index, count, device, group=mesh.pp.get_group(), **examples))
         parts[-1].own = stage

@@ -12,7 +12,7 @@ from meshsweep.worker.parallel.bucket import Bucket
 from meshsweep.worker.parallel.mesh import Mesh
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tie:
     copies: Sequence[Bucket]  # this rank's
     group: Any

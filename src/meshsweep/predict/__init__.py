@@ -1,0 +1,1 @@
+"""Models of step time and memory, evaluated on arrays of runs. Nothing here imports torch."""

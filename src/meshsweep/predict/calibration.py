@@ -1,0 +1,88 @@
+"""A system fitted to measurements, with its error on runs that the fit did not see."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import yaml
+
+from meshsweep.errors import InputError
+from meshsweep.predict import correction
+from meshsweep.predict.evidence import Evidence
+from meshsweep.predict.fitting import fit
+from meshsweep.predict.prediction import UNCALIBRATED_INTERVAL, evaluate, machine_for
+from meshsweep.predict.runs import Runs, Values, as_arrays
+from meshsweep.spec.run import Run
+from meshsweep.spec.system import System, system_as_typed
+from meshsweep.spec.tuning import Calibration
+
+MIN_RUNS = 5
+_FOLDS = 5
+_RUNS_FOR_CORRECTION = 50
+# A correction is kept if it takes this share off the error on models that it never saw.
+_WORTHWHILE_GAIN = 0.05
+
+
+def _errors(system: System, times_s: Sequence[tuple[Run, float]]) -> tuple[Runs, Values, Values]:
+    """The runs, log(measured / predicted) under the physical model, and its doubt."""
+    runs = [run for run, _ in times_s]
+    arrays = as_arrays(runs)
+    found = evaluate(arrays, machine_for(system, runs))
+    return arrays, np.log(np.array([time_s for _, time_s in times_s]) / found.step_time_s), found.doubt
+
+
+def _folds(evidence: Evidence) -> tuple[Values, bool]:
+    """By model where there are enough of them, and whether that is so."""
+    models: dict[object, int] = {}
+    folds = np.array([models.setdefault(run.shape, len(models)) for run, _ in evidence.times_s]) % _FOLDS
+    is_by_model = len(folds) - np.bincount(folds).max() >= MIN_RUNS - 1
+    return (folds if is_by_model else np.arange(len(folds)) % _FOLDS), bool(is_by_model)
+
+
+def _held_out(system: System, evidence: Evidence, folds: Values) -> Values:
+    """Rows of errors, of errors after a correction, and of doubts."""
+    found = []
+    for fold in np.unique(folds):
+        seen = [pair for pair, own in zip(evidence.times_s, folds, strict=True) if own != fold]
+        unseen = [pair for pair, own in zip(evidence.times_s, folds, strict=True) if own == fold]
+        fitted = system.model_copy(update={"tuning": fit(system, replace(evidence, times_s=seen))})
+        anchors = correction.learn(*_errors(fitted, seen)[:2])
+        arrays, errors, doubts = _errors(fitted, unseen)
+        found.append([errors, errors - correction.log_factor(anchors, arrays), doubts])
+    return np.concatenate(found, axis=1)
+
+
+def calibrate(system: System, evidence: Evidence) -> System:
+    count = len(evidence.times_s)
+    if count < MIN_RUNS and (count or len(evidence.network) < MIN_RUNS):
+        raise InputError(f"{count} completed runs with a step time are too few to fit; measure at least {MIN_RUNS}")
+    fitted = system.model_copy(update={"tuning": fit(system, evidence), "base": None})
+    if not count:
+        return fitted
+    folds, is_by_model = _folds(evidence)
+    plain, corrected, doubts = _held_out(system, evidence, folds)
+    gain = 1 - np.median(np.abs(corrected)) / np.median(np.abs(plain))
+    is_corrected = is_by_model and count >= _RUNS_FOR_CORRECTION and gain > _WORTHWHILE_GAIN
+    errors = corrected if is_corrected else plain
+    # With few runs, the next error may well be larger than any that was seen.
+    margin = min(np.abs(errors / doubts).max(), UNCALIBRATED_INTERVAL[1]) * 2 / count
+    low, high = np.quantile(errors / doubts, [0.05, 0.95])
+    calibration = Calibration(
+        runs=count,
+        median_error=round(float(np.median(np.abs(np.expm1(-errors)))), 4),
+        interval=(round(min(float(low - margin), -0.01), 3), round(max(float(high + margin), 0.01), 3)),
+        correction=correction.learn(*_errors(fitted, evidence.times_s)[:2]) if is_corrected else (),
+    )
+    return fitted.model_copy(update={"calibration": calibration})
+
+
+def as_yaml(system: System) -> str:
+    plain = system_as_typed(system)
+    sections = {name: plain.pop(name) for name in ("tuning", "calibration") if name in plain}
+    anchors = sections.get("calibration", {}).pop("correction", [])
+    text = "# Written by meshsweep calibrate. config/README.md explains each key.\n"
+    text += yaml.safe_dump(plain | sections, sort_keys=False)
+    if anchors:
+        text += "  correction: # hidden size, tp, tokens in a micro-batch, pp, dp x cp, weight\n"
+        text += "".join(f"  - [{', '.join(f'{size:.0f}' for size in row[:-1])}, {row[-1]:.4f}]\n" for row in anchors)
+    return text

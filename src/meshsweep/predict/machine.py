@@ -1,0 +1,92 @@
+"""A system as the numbers that the models use."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from meshsweep.errors import InputError
+from meshsweep.files import GIB
+from meshsweep.spec.model import Dtype
+from meshsweep.spec.system import System
+from meshsweep.spec.tuning import Tuning
+
+# Where a fit starts on a system that states no figures. A prediction uses them only once they have been fitted.
+_NOMINAL = {
+    "cpu": {"peak_tflops": 0.05, "memory_bandwidth_gbs": 10.0, "fast_link_gbs": 1.0, "slow_link_gbs": 1.0},
+    "cuda": {"peak_tflops": 300.0, "memory_bandwidth_gbs": 2000.0, "fast_link_gbs": 100.0, "slow_link_gbs": 20.0},
+}
+_CPU_TUNING = {
+    "matmul_half_outputs": 2000,
+    "matmul_half_depth": 10,
+    "fast_latency_us": 200,
+    "slow_latency_us": 200,
+    "host_layer_us": 1000,
+    "host_tp_us": 2000,
+    "pipeline_hop_us": 500,
+    "step_overhead_ms": 1,
+    "overlap_efficiency": 0.1,
+    "reserved_gib": 0,
+    "fragmentation": 0,
+    "crowding_slowdown": 1e-6,
+}
+
+
+def is_cpu(system: System) -> bool:
+    return system.device == "cpu" or (system.device == "auto" and not system.peak_tflops)
+
+
+def tuning_of(system: System) -> Tuning:
+    given = system.tuning.model_dump(exclude_unset=True)
+    return Tuning(**_CPU_TUNING | given) if is_cpu(system) else system.tuning
+
+
+@dataclass(frozen=True)
+class Machine:
+    """In bytes, FLOPs and seconds. A study may put arrays in place of numbers."""
+
+    peak_flops: Any
+    memory_bandwidth: Any
+    capacity_bytes: Any  # NaN where unknown
+    fast_domain: Any
+    fast_bandwidth: Any
+    slow_bandwidth: Any
+    is_cpu: bool
+    tuning: Any
+
+    @staticmethod
+    def of(system: System, dtype: Dtype) -> "Machine":
+        on_cpu = is_cpu(system)
+        stated = _stated(system, dtype)
+        figures = {name: stated[name] or nominal for name, nominal in _NOMINAL["cpu" if on_cpu else "cuda"].items()}
+        return Machine(
+            peak_flops=figures["peak_tflops"] * 1e12,
+            memory_bandwidth=figures["memory_bandwidth_gbs"] * 1e9,
+            capacity_bytes=(system.memory_gib or float("nan")) * GIB,
+            fast_domain=float(system.fast_domain or system.gpus_per_node or 2**20),
+            fast_bandwidth=figures["fast_link_gbs"] * 1e9,
+            slow_bandwidth=figures["slow_link_gbs"] * 1e9,
+            is_cpu=on_cpu,
+            tuning=tuning_of(system),
+        )
+
+
+def _stated(system: System, dtype: Dtype) -> dict[str, float | None]:
+    # A GPU's figures say nothing about the CPU ranks that rehearse its sweep.
+    applies = not (system.device == "cpu" and system.gpu_model)
+    stated = {name: getattr(system, name) if applies else None for name in _NOMINAL["cpu"]}
+    return stated | {"peak_tflops": system.described_peak_tflops(dtype)}
+
+
+def missing_for_time(system: System, dtype: Dtype) -> str:
+    """The field without which no step time can be predicted, if there is one."""
+    if system.calibration.runs:
+        return ""
+    stated = _stated(system, dtype) | {"gpus_per_node": system.fast_domain or system.gpus_per_node}
+    return next((f"{name}.{dtype}" if name == "peak_tflops" else name for name in stated if not stated[name]), "")
+
+
+def require_figures(system: System) -> None:
+    """For a GPU. Without figures, CPU ranks still get their memory predicted."""
+    dtypes: list[Dtype] = list(system.peak_tflops) or ["bf16"]
+    missing = missing_for_time(system, dtypes[0]) or ("" if system.memory_gib or system.calibration.runs else "memory_gib")
+    if missing and not is_cpu(system):
+        raise InputError(f"system {system.name}: {missing} is missing; add it, or name a preset as its base")

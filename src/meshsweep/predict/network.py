@@ -1,0 +1,45 @@
+"""The time of a collective, from latency and bandwidth on the fast and the slow network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from meshsweep.predict.machine import Machine
+from meshsweep.predict.runs import Runs, Values
+
+
+@dataclass(frozen=True)
+class Group:
+    """Its costs are those of a ring's one pass, such as an all-gather. An all-reduce is two."""
+
+    latency_s: Values
+    tree_latency_s: Values  # NCCL turns to trees where a large group's ring would be slow to start
+    seconds_per_byte: Values  # of the whole message
+    link_seconds_per_byte: Values  # between two ranks, while all the others send too
+
+    def pass_s(self, size_bytes: Values) -> Values:
+        return self.latency_s + size_bytes * self.seconds_per_byte
+
+
+def group(machine: Machine, size: Values, near: Values) -> Group:
+    """`near` of its ranks share a fast domain. Their network cards all carry the ring out of that domain."""
+    tuning, domains = machine.tuning, size / near
+    fast = machine.fast_bandwidth * tuning.fast_link_efficiency
+    spans = domains > 1
+    slow = machine.slow_bandwidth * tuning.slow_link_efficiency * np.maximum(domains / 2, 1) ** -tuning.slow_link_decay
+    bandwidth = np.where(spans, np.minimum(fast, near * slow), fast)
+    launch_us = (size > 1) * tuning.collective_us
+    ring_us = launch_us + tuning.slow_latency_us * (domains - 1) + tuning.fast_latency_us * (size - domains)
+    tree_us = launch_us + tuning.slow_latency_us * 2 * np.log2(domains) + tuning.fast_latency_us * (near - 1)
+    return Group(ring_us * 1e-6, np.minimum(ring_us, tree_us) * 1e-6, (size - 1) / size / bandwidth, 1 / np.where(spans, np.minimum(fast, slow), fast))
+
+
+def near_ranks(runs: Runs, machine: Machine) -> dict[str, Values]:
+    """Trainers put tp innermost, then cp, dp and pp."""
+    if runs.fast is not None:
+        return runs.fast
+    near, room = {}, machine.fast_domain
+    for axis in ("tp", "cp", "dp", "pp"):
+        near[axis] = np.clip(np.floor(room), 1, getattr(runs, axis))
+        room = room / getattr(runs, axis)
+    return near

@@ -1,0 +1,116 @@
+"""The time of a step, from its layers, its pipeline and its reductions."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from meshsweep.predict.layer_time import LayerTimes
+from meshsweep.predict.machine import Machine
+from meshsweep.predict.network import group, near_ranks
+from meshsweep.predict.runs import Runs, Values
+
+# What the busiest pipeline rank does, and then what it waits for.
+TERMS = {
+    "matmul": "the layers' matrix multiplies",
+    "attention": "the attention kernels",
+    "elementwise": "norms, activations and adding up gradients",
+    "recompute": "forward passes that are repeated",
+    "measured_layers": "the layers, as a layer benchmark timed them",
+    "embedding_and_head": "the embedding, the output head and the loss",
+    "optimizer": "clipping and AdamW",
+    "host": "waiting for the host to issue kernels",
+    "tensor_parallel": "tensor-parallel transfers that nothing hides",
+    "context_parallel": "context-parallel transfers that nothing hides",
+    "pipeline_transfer": "passing micro-batches between stages",
+    "pipeline_bubble": "filling and draining the pipeline",
+    "data_parallel": "reducing gradients and gathering weights, where nothing hides it",
+    "crowding": "the allocator's work in nearly full memory, or CPU ranks waiting for a core",
+}
+COMPUTE_TERMS = tuple(TERMS)[:7]
+# Zero-bubble schedules fill two thirds of the bubble with the weights' gradients.
+_ZERO_BUBBLE_LEFT = 1 / 3
+_CROWDING_WIDTH = 0.02
+
+
+def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], busy_s: Values) -> Values:
+    """`busy_s` is one micro-batch. The first stage ends last, so its reductions are the ones that show."""
+    habits, stage = runs.habits, runs.zero_stage
+    is_summa = runs.is_summa
+    replicas, near_replicas = runs.dp * np.where(is_summa, 1, runs.cp), near["dp"] * np.where(is_summa, 1, near["cp"])
+    shards = np.where(stage > 0, runs.shards, replicas)
+    near_shards = np.minimum(near_replicas, shards)
+    inner = group(machine, shards, near_shards)
+    parameters, layers = runs.rank_parameters[0], np.maximum(runs.rank_layers[0] + runs.rank_decoder_layers[0], 1)
+    gradient_bytes = parameters * habits.reduced_bytes
+    # From ZeRO 2 on each layer is a message to wait for. Before that, large buckets stream through behind each other.
+    latency_s = inner.tree_latency_s * np.where(stage >= 2, layers + 1, 1)
+    scatter_s = latency_s + gradient_bytes * inner.seconds_per_byte
+    gather_s = latency_s + parameters * runs.dtype_bytes * inner.seconds_per_byte
+    is_zero0, is_zero3 = stage == 0, stage == 3
+    reduce_s = scatter_s * (1 + is_zero0 + (stage == 1) * habits.zero1_all_reduces) + 2 * is_zero3 * gather_s
+    overlaps = np.where(is_zero0, habits.overlaps_zero0 * (runs.pp == 1), np.where(stage == 1, habits.overlaps_zero1, 1))
+    cover_s = overlaps * machine.tuning.overlap_efficiency * busy_s * (2 + is_zero3) / 3
+    exposed_s = np.maximum(reduce_s - cover_s, reduce_s / (layers + 1)) * np.where(stage >= 2, runs.micro_batches, 1)
+    exposed_s = exposed_s + ~(is_zero0 | is_zero3) * gather_s
+    if np.any(shards < replicas):
+        outer = group(machine, replicas / shards, np.minimum(near_replicas / near_shards, replicas / shards))
+        exposed_s = exposed_s + 2 * outer.pass_s(gradient_bytes / shards)
+    return exposed_s
+
+
+def step_terms(
+    runs: Runs, machine: Machine, used_bytes: Values, measured: Mapping[str, Values] | None = None
+) -> dict[str, Values]:
+    """Seconds by term, which add up to the step. `measured` has seconds for a part, or NaN where it has none."""
+    tuning, near = machine.tuning, near_ranks(runs, machine)
+    times = LayerTimes(runs, machine, near)
+    kinds = {"layer": (times.layer(), runs.rank_layers, runs.layers)}
+    if runs.has_decoder:
+        kinds["decoder"] = (times.layer(is_decoder=True), runs.rank_decoder_layers, runs.decoder_layers)
+    ends = {"embedding": times.embedding_s(), "head": times.head_s()}
+    for part, given in (measured or {}).items():
+        is_known = ~np.isnan(given)
+        if part in ends:
+            ends[part] = np.where(is_known, given, ends[part])
+        elif part in kinds:
+            own = kinds[part][0]
+            own |= {name: np.where(is_known, 0, own[name]) for name in own if name != "context_parallel"}
+            own["measured_layers"] = np.where(is_known, given, 0)
+
+    stages = group(machine, runs.pp, near["pp"])
+    parts = np.where(runs.habits.scatters_hops, runs.tp, runs.stream_parts)
+    stream_bytes = (runs.tokens + runs.samples * runs.decoder_seq) * runs.hidden * runs.dtype_bytes / parts
+    hop_s = (runs.pp > 1) * 2 * runs.virtual * (tuning.pipeline_hop_us * 1e-6 + stream_bytes * stages.link_seconds_per_byte)
+    ends_s = runs.is_first * ends["embedding"] + runs.is_last * ends["head"]
+    rank_s, all_ranks_s = ends_s, ends["embedding"] + ends["head"] + (runs.pp - 1) * hop_s
+    for own, rank_counts, count in kinds.values():
+        layer_s = sum(own.values())
+        rank_s, all_ranks_s = rank_s + rank_counts * layer_s, all_ranks_s + count * layer_s
+    busiest_s = np.maximum(np.maximum(rank_s[0], rank_s[1]), rank_s[2])
+
+    def of_busiest(values: Values) -> Values:
+        return np.where(rank_s[0] == busiest_s, values[0], np.where(rank_s[1] == busiest_s, values[1], values[2]))
+
+    terms: dict[str, Values] = dict.fromkeys(TERMS, 0.0)
+    for own, rank_counts, _ in kinds.values():
+        passes = of_busiest(rank_counts) * runs.micro_batches
+        terms |= {name: terms[name] + passes * layer_s for name, layer_s in own.items()}
+    terms["embedding_and_head"] = of_busiest(ends_s) * runs.micro_batches
+    terms["pipeline_transfer"] = hop_s * runs.micro_batches
+    # Every other rank's turn at one micro-batch is spent waiting.
+    terms["pipeline_bubble"] = (all_ranks_s - busiest_s) / runs.virtual * (1 - (1 - _ZERO_BUBBLE_LEFT) * runs.is_zero_bubble)
+    # Tied embeddings on the first and the last stage sum their gradients.
+    tie_bytes = runs.is_tied * (runs.pp > 1) * runs.head_matrices / runs.weight_parts * runs.habits.reduced_bytes
+    terms["data_parallel"] = _data_parallel_s(runs, machine, near, rank_s[0]) + tie_bytes * stages.link_seconds_per_byte
+    updated = np.maximum(runs.rank_parameters[0], runs.rank_parameters[2]) / runs.shards
+    terms["optimizer"] = updated * (runs.habits.optimizer_bytes * times.seconds_per_byte) + tuning.step_overhead_ms / 1e3
+    terms["crowding"] = sum(terms.values()) * _crowding(runs, machine, used_bytes)
+    return terms
+
+
+def _crowding(runs: Runs, machine: Machine, used_bytes: Values) -> Values:
+    tuning = machine.tuning
+    if machine.is_cpu:
+        return np.maximum(runs.dp * runs.tp * runs.pp * runs.cp / tuning.cores - 1, 0) if tuning.cores else 0.0
+    fullness = (np.nan_to_num(used_bytes / machine.capacity_bytes) - tuning.crowding_share) / _CROWDING_WIDTH
+    return tuning.crowding_slowdown * np.clip(fullness / 4 + 0.5, 0, 1)

@@ -1,0 +1,1 @@
+"""Guided search: which runs to measure next, and how sure the answer is."""

@@ -1,0 +1,1 @@
+"""The real trainer on fake tensors and a fake process group: any layout, with no GPU."""

@@ -1,0 +1,72 @@
+"""A dry run of the ranks that could be the worst."""
+
+import multiprocessing
+import os
+import traceback
+from concurrent.futures import ProcessPoolExecutor
+
+from meshsweep.files import GIB
+from meshsweep.spec.run import Row, Run
+from meshsweep.worker.dry import private
+from meshsweep.worker.dry.step import MEMORY_KINDS, StepTally, shortened, tally_step
+from meshsweep.worker.parallel.mesh import Mesh
+
+DRY_RUN_COLUMNS = (
+    *("dry_run_memory_gib", *(f"dry_run_{kind}_gib" for kind in MEMORY_KINDS)),
+    *("dry_run_rank", "dry_run_flops", "dry_run_collectives", "dry_run_error"),
+)
+# Each takes about 300 MB.
+_MAX_PROCESSES = 2
+
+
+def _tally_rank(run: Run, rank: int) -> StepTally | str:
+    try:
+        private.join_fake_ranks(rank, run.layout.gpus)
+        short = shortened(run)
+        mesh = Mesh(short, "cpu")
+        with private.hiding_shape_inference(), private.faking_tensors():
+            return tally_step(short, mesh, run.layout.batch_accumulation_per_replica)
+    except Exception as error:
+        # Pipelining wraps the error that matters.
+        while error.__cause__ and isinstance(error.__cause__, Exception):
+            error = error.__cause__
+        return f"rank {rank}: {' '.join(traceback.format_exception_only(error)[-1].split())[:300]}"
+
+
+def worst_ranks(run: Run) -> list[int]:
+    """The first and the last stage, and the earliest of those with the most layers. Within a stage, rank 0 has the most."""
+    pp, layers = run.layout.pp, run.stage_layers()
+    fullest = max(range(pp), key=lambda stage: sum(map(len, layers[stage::pp])))
+    return [stage * run.layout.gpus // pp for stage in sorted({0, fullest, pp - 1})]
+
+
+def tally_ranks(run: Run, ranks: list[int]) -> list[StepTally | str]:
+    """A text stands for an error. DTensor's caches outlive a process group, so each rank gets a fresh process."""
+    context = multiprocessing.get_context("fork")
+    tallies: list[StepTally | str] = []
+    at_once = min(_MAX_PROCESSES, os.cpu_count() or 1)
+    for start in range(0, len(ranks), at_once):
+        pools = [(ProcessPoolExecutor(1, context), rank) for rank in ranks[start : start + at_once]]
+        futures = [pool.submit(_tally_rank, run, rank) for pool, rank in pools]
+        tallies += [future.result() for future in futures]
+        for pool, _ in pools:
+            pool.shutdown()
+    return tallies
+
+
+def dry_run(run: Run) -> Row:
+    ranks = worst_ranks(run)
+    outcomes = dict(zip(ranks, tally_ranks(run, ranks), strict=True))
+    tallies = {rank: tally for rank, tally in outcomes.items() if isinstance(tally, StepTally)}
+    if len(tallies) < len(ranks):
+        return {"dry_run_error": next(text for text in outcomes.values() if isinstance(text, str))}
+    rank = max(tallies, key=lambda rank: sum(tallies[rank].memory_bytes.values()))
+    worst = tallies[rank]
+    calls = sorted(worst.collectives.items(), key=lambda item: -item[0][2] * item[1])
+    return {
+        "dry_run_memory_gib": sum(worst.memory_bytes.values()) / GIB,
+        **{f"dry_run_{kind}_gib": worst.memory_bytes[kind] / GIB for kind in MEMORY_KINDS},
+        "dry_run_rank": rank,
+        "dry_run_flops": worst.flops,
+        "dry_run_collectives": "; ".join(f"{count} x {name} of {size} bytes on {ranks} ranks" for (name, ranks, size), count in calls),
+    }
