@@ -24,7 +24,15 @@ def guided(cell, known):
 
 def rule_of_thumb(cell):
     """The least TP within a node that fits, then the least PP, then the largest micro-batch. It stops at a fit."""
-    order = sorted(cell, key=lambda pair: (pair[0].layout.tp, pair[0].layout.pp, -pair[0].layout.micro_batch_size, -pair[0].layout.zero_stage))
+    order = sorted(
+        cell,
+        key=lambda pair: (
+            pair[0].layout.tp,
+            pair[0].layout.pp,
+            -pair[0].layout.micro_batch_size,
+            -pair[0].layout.zero_stage,
+        ),
+    )
     fitting = next(index for index, (_, row) in enumerate(order) if row["status"] == "completed")
     return order[: fitting + 1][:BUDGET]
 
@@ -44,13 +52,24 @@ def main():
     cells = {key: cell for key, cell in cells.items() if any(row["status"] == "completed" for _, row in cell)}
     draw = np.random.default_rng(0)
     methods = {
-        "guided, warm": [shortfalls(cell, guided(cell, [pair for pair in runs if pair[0].model != model])) for (model, _), cell in cells.items()],
+        "guided, warm": [
+            shortfalls(cell, guided(cell, [pair for pair in runs if pair[0].model != model]))
+            for (model, _), cell in cells.items()
+        ],
         "guided, cold": [shortfalls(cell, guided(cell, [])) for cell in cells.values()],
         "rule of thumb": [shortfalls(cell, rule_of_thumb(cell)) for cell in cells.values()],
-        "random": [shortfalls(cell, [cell[i] for i in draw.permutation(len(cell))[:BUDGET]]) for cell in cells.values() for _ in range(200)],
+        "random": [
+            shortfalls(cell, [cell[i] for i in draw.permutation(len(cell))[:BUDGET]])
+            for cell in cells.values()
+            for _ in range(200)
+        ],
     }
     methods = {name: np.array(curves) for name, curves in methods.items()}
-    targets = {("guided, warm", 5): (18, math.inf), ("guided, warm", 3): (16, 0.10), ("guided, cold", 6): (17, math.inf)}
+    targets = {
+        ("guided, warm", 5): (18, math.inf),
+        ("guided, warm", 3): (16, 0.10),
+        ("guided, cold", 6): (17, math.inf),
+    }
     for name, curves in methods.items():
         for budget in (3, 5, 6):
             solved, worst = (curves[:, budget - 1] <= SOLVED).mean() * len(cells), curves[:, budget - 1].max()
@@ -59,7 +78,11 @@ def main():
             is_met = least and round(solved) >= least and worst <= limit
             show(f"{name}, {budget} runs a cell", f"{solved:.3g} of {len(cells)}, worst {worst:.1%}", target, is_met)
     for name in ("guided, warm", "guided, cold"):
-        late = {key: int((curve > SOLVED).sum()) + 1 for key, curve in zip(cells, methods[name], strict=True) if curve[2] > SOLVED}
+        late = {
+            key: int((curve > SOLVED).sum()) + 1
+            for key, curve in zip(cells, methods[name], strict=True)
+            if curve[2] > SOLVED
+        }
         print(f"{name}, runs needed where over 3: {late}")
     with styled():
         figure, (axes,) = panels()

@@ -1,9 +1,13 @@
 """What the benchmarks share: the real data, and how a result is shown."""
 
 import os
+import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
+
+import yaml
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,3 +39,37 @@ def best_time_s(function, repeats=3):
         function()
         times_s.append(time.perf_counter() - start)
     return min(times_s)
+
+
+def run(*command, cwd=None, env=None):
+    """The wall seconds, the CPU seconds and the peak resident megabytes of a command and its children."""
+    start = time.perf_counter()
+    with tempfile.TemporaryFile("w+") as output:
+        child = subprocess.Popen(
+            [sys.executable, "-m", *map(str, command)], cwd=cwd, env=env, stdout=output, stderr=output
+        )
+        _, status, usage = os.wait4(child.pid, 0)
+        output.seek(0)
+        if status:
+            sys.exit(f"{command} failed:\n{output.read()[-3000:]}")
+    return time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+
+
+def sweep(folder, config, *arguments, env=None):
+    """Runs the workflow, and gives its times and the rows of its summary."""
+    from meshsweep.spec.table import read_own_csv
+
+    Path(folder, "sweep.yaml").write_text(yaml.safe_dump(config | {"results": "results"}))
+    times = run("meshsweep", "run", "--configfile", "sweep.yaml", *arguments, cwd=folder, env=env)
+    return times, read_own_csv(Path(folder, "results", "global_summary.csv"))
+
+
+def example(name):
+    from meshsweep.spec.config_files import load_config
+
+    config = load_config([ROOT / "config" / name]).config
+    return config.model_dump(mode="json", exclude_none=True, exclude={"retry"})
+
+
+def under(what, figure, limit, unit):
+    show(what, f"{figure:,.{2 if figure < 10 else 0}f} {unit}", f"under {limit:,g} {unit}", figure < limit)

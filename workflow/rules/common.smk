@@ -7,10 +7,12 @@ from meshsweep.parse.trace_ranks import PROFILE_FILE
 from meshsweep.sweep import hooks, stages
 from meshsweep.sweep.supervisor import ticket
 
-SWEEP = hooks.open_sweep(workflow, config)
+SWEEP, TARGETS = hooks.open_sweep(workflow, config)
 TREE = SWEEP.tree
 LOGS = TREE.root / "logs"
 RUN_FOLDER = TREE.root / "{experiment}" / "{gpus}_GPUS" / "{run}"
+COST_MODELS = [TREE.layer_costs(name) / "cost_model.json" for name in SWEEP.config.layer_costs]
+STUDY_TABLES = [TREE.study(name) / "best.csv" for name in SWEEP.config.studies]
 IS_LOCAL = SWEEP.invocation.setting.backend.name == "local"
 
 # Snakemake hands over a few more jobs than may be in flight, so that the next one is always at hand.
@@ -18,7 +20,11 @@ workflow.register_resource("handed_over", 2 * SWEEP.config.cluster.max_jobs)
 
 
 wildcard_constraints:
-    experiment="|".join(map(re.escape, SWEEP.config.experiments)),
+    experiment="|".join(map(re.escape, SWEEP.config.experiments)) or "none",
+    kind="layer_costs|studies|health",
+    name=r"[^/]+",
+    job=r"[^/]+",
+    stamp=r"[0-9a-f]+",
     gpus=r"\d+",
     number=r"[1-9]\d*",
     run=r"dp-[^/]+",
@@ -66,10 +72,32 @@ def network_job(wildcards):
     return folder / VERDICT_FILE if any(task.folder == folder for task in SWEEP.benches) else SWEEP.round_file(0)
 
 
+def target_of(kind):
+    """A function of a rule's wildcards that gives the stamp and the verdicts of a target beside the sweep."""
+
+    def inputs(wildcards):
+        target = hooks.health(TARGETS) if kind == "health" else TARGETS.get(kind, wildcards.name)
+        return [target.stamp, *target.verdicts]
+
+    return inputs
+
+
+def stamps(*kinds):
+    """Snakemake makes a missing file behind a finished one only if it is asked for itself."""
+    return [TARGETS.get(kind, name).stamp for kind in kinds for name in getattr(SWEEP.config, kind)]
+
+
+def report_inputs(wildcards):
+    summaries = [TREE.summary, *map(TREE.network_table, SWEEP.network_counts)] if SWEEP.config.experiments else []
+    return [*summaries, *COST_MODELS, *STUDY_TABLES]
+
+
 def measure(output):
     if not SWEEP.invocation.run(Path(output.verdict).parent):
         raise WorkflowError("the sweep was stopped")
 
 
-def note(log, line):
-    Path(log[0]).write_text(f"{line}\n")
+def note(log, text, is_shown=False):
+    Path(log[0]).write_text(f"{text}\n")
+    if is_shown:
+        print(text, flush=True)

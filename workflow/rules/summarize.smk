@@ -27,8 +27,7 @@ rule summarize_all:
 rule draw_report:
     """The figures, and the page that holds them."""
     input:
-        summary=TREE.summary,
-        network=[TREE.network_table(gpus) for gpus in SWEEP.network_counts],
+        report_inputs,
     output:
         page=report(TREE.report, caption="../report/page.rst", category="Answer"),
         figures=report(
@@ -38,4 +37,4 @@ rule draw_report:
         LOGS / "draw_report.log",
     localrule: True
     run:
-        note(log, stages.write_report(TREE))
+        note(log, stages.write_report(SWEEP))

@@ -6,7 +6,7 @@ import sys
 import typer
 
 import meshsweep
-from meshsweep.cli import parsing, rehearsing, sweeps, tables, watching
+from meshsweep.cli import parsing, predicting, rehearsing, sweeps, tables, watching
 from meshsweep.errors import InputError
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (sweeps, watching, tables, parsing, rehearsing):
+for module in (sweeps, watching, tables, predicting, parsing, rehearsing):
     app.add_typer(module.app)
 
 

@@ -11,7 +11,6 @@ import typer
 
 import meshsweep
 from meshsweep.cli.output import Output, say, show
-from meshsweep.errors import InputError
 
 app = typer.Typer()
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -124,6 +123,20 @@ def retry(
     if "--config" in arguments:
         place = arguments.index("--config") + 1
         _snakemake([*arguments[:place], *overrides, *arguments[place:]])
-    if not tree.plan.exists():
-        raise InputError(f"{tree.root}: no sweep has been planned here; name its results folder")
     _snakemake([*arguments, "--config", *overrides])
+
+
+@app.command()
+def doctor(
+    configfile: ConfigFiles = None,
+    profile: Profile = "local",
+    wait: Annotated[
+        float, typer.Option(min=1, help="Seconds to wait for the one-GPU job that probes the worker.")
+    ] = 180,
+) -> None:
+    """Check the config, the scheduler and the worker before a first sweep. Exits 1 on a problem."""
+    from meshsweep.sweep.doctor import CHECK_COLUMNS, examine
+
+    rows = list(examine(configfile or [], Path(profile).name, wait))
+    show(rows, CHECK_COLUMNS)
+    raise typer.Exit(int(any(row["result"] == "problem" for row in rows)))

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from meshsweep.cli.output import Batch, Output, say, show
+from meshsweep.errors import InputError
 
 app = typer.Typer()
 
@@ -56,3 +57,31 @@ def report(
 
     write_table_report(table, load_system(system) if system else None, output, figures)
     say(f"Report: {output}")
+
+
+@app.command()
+def compare(
+    old: Annotated[Path, typer.Argument(help="A results folder or a run table.")],
+    new: Annotated[Path, typer.Argument(help="Another.")],
+    output: Output = None,
+) -> None:
+    """List what got slower, faster or broken beyond noise. Exits 1 on a regression."""
+    from meshsweep.report import comparison
+
+    (old_rows, old_setting), (new_rows, new_setting) = comparison.read_side(old), comparison.read_side(new)
+    changes, matched, only_old, only_new = comparison.compare(old_rows, new_rows)
+    if not matched:
+        raise InputError(f"{old} and {new} share no measured run with the same model, shape and layout")
+    show(
+        changes,
+        comparison.COMPARISON_COLUMNS,
+        output,
+        comparison.COMPARISON_COLUMNS[:4] + comparison.COMPARISON_COLUMNS[8:11],
+    )
+    regressions = sum(row["change"] in comparison.REGRESSIONS for row in changes)
+    say(f"{matched} runs match: {regressions} regressions, {len(changes) - regressions} other changes.")
+    if only_old or only_new:
+        say(f"{only_old} runs were measured only in {old}, and {only_new} only in {new}.")
+    for line in comparison.setting_changes(old_setting, new_setting):
+        say(f"  {line}")
+    raise typer.Exit(1 if regressions else 0)

@@ -69,7 +69,7 @@ def summarize(results: Results = Path("results")) -> None:
     refresh_statuses(tree)
     rows = summary_rows(tree)
     write_summaries(tree, rows)
-    write_sweep_report(tree)
+    write_sweep_report(tree, tree.read_config())
     say(closing_words(rows, tree.report))
 
 
@@ -80,3 +80,19 @@ def cancel(results: Results = Path("results")) -> None:
     from meshsweep.sweep.tree import Tree
 
     say(f"Cancelled {control.cancel(Tree(results))} jobs. The command that started the sweep goes on from here.")
+
+
+@app.command()
+def wandb(
+    results: Results = Path("results"),
+    project: str = "meshsweep",
+    entity: Annotated[str | None, typer.Option(help="A user or a team.", show_default=False)] = None,
+    offline: Annotated[
+        bool, typer.Option("--offline", help="Only write them, for 'wandb sync' to send later.")
+    ] = False,
+) -> None:
+    """Send a sweep's runs to Weights & Biases. Nothing else ever does."""
+    from meshsweep.report.weights_and_biases import send
+    from meshsweep.sweep.tree import Tree
+
+    say(f"{'Wrote' if offline else 'Sent'} {send(Tree(results), project, entity, offline, say)} runs.")

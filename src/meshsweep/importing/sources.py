@@ -12,7 +12,7 @@ from meshsweep.parse.spreadsheet import find_header, read_csv_text
 from meshsweep.spec.columns import COLUMNS
 from meshsweep.spec.run import Row
 from meshsweep.spec.system import System
-from meshsweep.sweep.summary import summary_rows
+from meshsweep.sweep.summary import results_of
 from meshsweep.sweep.tree import Tree
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -44,6 +44,11 @@ def _read_file(path: Path) -> list[Row]:
     raise InputError(f"{path}: neither a table of results, nor a log with a training step or a failure")
 
 
+def _measured_in(tree: Tree) -> list[Row]:
+    rows = results_of(tree).values()
+    return [{name: value for name, value in row.items() if value not in (None, "")} for row in rows]
+
+
 def _read_folder(root: Path, fail: Fail) -> Iterator[tuple[Path, Row]]:
     seen, summaries = set(), []
     for place, folders, names in os.walk(root):
@@ -51,7 +56,7 @@ def _read_folder(root: Path, fail: Fail) -> Iterator[tuple[Path, Row]]:
         folders[:] = sorted(name for name in folders if not name.startswith(".") and name != "network_bench")
         readers: dict[Path, Callable[[Path], list[Row]]] = {}
         if Tree(folder).config.exists() and Tree(folder).plan.exists():
-            folders[:], readers = [], {folder: lambda own: summary_rows(Tree(own))}
+            folders[:], readers = [], {folder: lambda own: _measured_in(Tree(own))}
         elif "status.txt" in names:
             folders[:], readers = [], {folder: lambda own: [bench_cluster.read_run_folder(own)]}
         else:

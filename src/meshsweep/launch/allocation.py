@@ -38,7 +38,7 @@ class Allocation(Local):
 
     def _free(self, request: Request) -> list[str]:
         taken = {node for nodes in self._busy.values() for node in nodes}
-        return [node for node in self._site.nodes if node not in taken and node not in request.exclude]
+        return [node for node in request.nodes or self._site.nodes if node not in taken and node not in request.exclude]
 
     def has_room(self, request: Request, in_flight: int) -> bool:
         return not in_flight or (in_flight < self.cluster.max_jobs and len(self._free(request)) >= request.nnodes)

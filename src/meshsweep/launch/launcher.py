@@ -17,6 +17,8 @@ from meshsweep.launch.slurm import BATCH_FILE, batch_script
 from meshsweep.spec.job import Job, Program
 from meshsweep.spec.status import Verdict
 
+_PREDICTION_MIB = 2000
+
 
 @dataclass(frozen=True)
 class Task:
@@ -29,6 +31,7 @@ class Task:
     program: Callable[[], Program | None] = lambda: None
     # Turns the log of a completed job into its measurements, or else says what is missing from it.
     harvest: Callable[[], Verdict | None] = lambda: None
+    nodes: tuple[str, ...] = ()  # the very nodes to run on
 
     def note(self, event: str) -> None:
         with (self.folder / EVENTS_FILE).open("a") as events:
@@ -49,6 +52,17 @@ class Launcher:
     def request(self, task: Task, attempt: Attempt, excluded: Sequence[str] = ()) -> Request:
         cluster, placement = self.backend.cluster, task.job.placement
         request = request_for(placement, attempt, task.estimate_s, cluster, self.site, self._ranks_per_node)
+        if task.job.prediction:
+            return replace(
+                request,
+                gpus=0,
+                cpus=1,
+                memory_mib=attempt.host_memory_mib or _PREDICTION_MIB,
+                is_exclusive=False,
+                is_timed=False,
+            )
+        if task.nodes:
+            return replace(request, nodes=task.nodes)
         # A job that cannot do without a bad node tries it, and does not wait for ever.
         for unwanted in ({*excluded, *attempt.avoid}, set(excluded)):
             if len(set(self.site.nodes) - unwanted) >= request.nnodes:

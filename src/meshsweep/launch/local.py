@@ -28,7 +28,8 @@ class Local(Backend):
         return Site(gpus=_visible_gpus())
 
     def has_room(self, request: Request, in_flight: int) -> bool:
-        return not in_flight
+        # Snakemake gives a timed job every core, so whatever comes beside another job times nothing.
+        return not in_flight or not request.is_timed
 
     def check(self, requests: Sequence[Request]) -> None:
         needed, found = max((request.nnodes * request.gpus for request in requests), default=0), _visible_gpus()

@@ -28,13 +28,14 @@ class Pbs(Backend):
     def batch_files(self, script: Script, request: Request) -> dict[str, str]:
         cluster = self.cluster
         chunk = {"ncpus": request.cpus, "mpiprocs": 1, "ngpus": request.gpus}
-        select = [str(request.nnodes), *(f"{name}={count}" for name, count in chunk.items() if count)]
+        select = [f"{name}={count}" for name, count in chunk.items() if count]
         select += [f"mem={request.memory_mib}mb"] if request.memory_mib else []
         select += [cluster.constraint] if cluster.constraint else []
+        chunks = [["1", f"host={node}"] for node in request.nodes] or [[str(request.nnodes)]]
         hours, minutes = divmod(request.time_limit_min, 60)
         options = [
             "-N meshsweep",
-            f"-l select={':'.join(select)}",
+            f"-l select={'+'.join(':'.join(own + select) for own in chunks)}",
             f"-l place=scatter{':excl' if request.is_exclusive else ''}",
             f"-l walltime={hours:02}:{minutes:02}:00",
             *([f"-q {cluster.partition}"] if cluster.partition else []),

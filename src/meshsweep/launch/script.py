@@ -45,6 +45,15 @@ set -e
 """
 
 
+def environment_lines(cluster: Cluster) -> list[str]:
+    return [
+        *(f"module load {shlex.quote(module)}" for module in cluster.modules),
+        cluster.setup.strip(),
+        *(f"unset {name}" for name in cluster.unset_env),
+        *(f"export {name}={shlex.quote(value)}" for name, value in cluster.env.items()),
+    ]
+
+
 @dataclass(frozen=True)
 class Script:
     folder: Path
@@ -57,7 +66,6 @@ class Script:
         cluster = self.cluster
         python = cluster.python or sys.executable
         folder, bundle = shlex.quote(str(self.folder.absolute())), shlex.quote(str(self.bundle))
-        env = cluster.env | ({"MESHSWEEP_SHARED_HOST": "1"} if self.shares_hosts else {})
         command = [shlex.join(launcher), cluster.prefix.strip(), shlex.quote(python), bundle]
         command += [f'{folder}/config.yaml --attempt "$attempt"', *worker_options]
         lines = [
@@ -70,10 +78,8 @@ class Script:
                 pythons=shlex.join(dict.fromkeys([sys.executable, python, "python3"])),
                 inputs=shlex.join(self.inputs),
             ),
-            *(f"module load {shlex.quote(module)}" for module in cluster.modules),
-            cluster.setup.strip(),
-            *(f"unset {name}" for name in cluster.unset_env),
-            *(f"export {name}={shlex.quote(value)}" for name, value in env.items()),
+            *environment_lines(cluster),
+            "export MESHSWEEP_SHARED_HOST=1" if self.shares_hosts else "",
             " ".join(filter(None, command)),
         ]
         return "\n".join(filter(None, lines)) + "\n"

@@ -30,7 +30,9 @@ class Request:
     memory_mib: int
     time_limit_min: int
     is_exclusive: bool
+    is_timed: bool = True
     exclude: tuple[str, ...] = ()
+    nodes: tuple[str, ...] = ()  # the very nodes to run on
 
 
 def request_for(

@@ -51,6 +51,7 @@ def sbatch_options(cluster: Cluster, request: Request) -> list[str]:
         "account": cluster.account,
         "qos": cluster.qos,
         "constraint": cluster.constraint,
+        "nodelist": ",".join(request.nodes),
         "exclude": ",".join([*cluster.exclude, *request.exclude]),
     }
     options = [f"--{name}={value}" for name, value in wanted.items() if value]

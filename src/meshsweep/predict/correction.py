@@ -1,6 +1,7 @@
 """A learned factor on the physical model, for what it cannot know, such as the kernel that a library picks for a size."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ _RIDGE = 0.5
 _LARGEST_LOG = 0.3
 
 # The five sizes, and a weight.
-Anchors = Sequence[Sequence[float]]
+Anchors = Sequence[Any]
 
 
 def sizes_of(runs: Runs) -> Values:
@@ -33,14 +34,17 @@ def _scaled(sizes: Values) -> Values:
 def log_factor(anchors: Anchors, runs: Runs) -> Values:
     """It fades to nothing away from what was measured."""
     table = np.array(anchors, float)
-    return np.clip(likeness(_scaled(sizes_of(runs)), _scaled(table[:, :-1])) @ table[:, -1], -_LARGEST_LOG, _LARGEST_LOG)
+    return np.clip(
+        likeness(_scaled(sizes_of(runs)), _scaled(table[:, :-1])) @ table[:, -1], -_LARGEST_LOG, _LARGEST_LOG
+    )
 
 
 def learn(runs: Runs, log_errors: Values) -> Anchors:
     """Kernel ridge regression on a few anchors, each as far from the others as can be."""
     sizes = sizes_of(runs)
     places = _scaled(sizes)
-    chosen, distances = [], np.full(len(places), np.inf)
+    chosen: list[int] = []
+    distances = np.full(len(places), np.inf)
     while len(chosen) < MAX_ANCHORS and distances.max() > 0.1:
         chosen.append(int(distances.argmax()))
         distances = np.minimum(distances, ((places - places[chosen[-1]]) ** 2).sum(1))

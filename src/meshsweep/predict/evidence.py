@@ -21,7 +21,11 @@ class Evidence:
         sound = [(run, row) for run, row in results if not (objection(run) or row.get("doubt"))]
         times_s = [(run, time_s) for run, row in sound if (time_s := step_time_of(run, row))]
         failed = [run for run, row in sound if row.get("status") == "oom" and row.get("cause") != "host_oom"]
-        usable = [row for row in network if row.get("collective") in RING_PASSES and all(map(row.get, ("ranks", "bytes", "time_us")))]
+        usable = [
+            row
+            for row in network
+            if row.get("collective") in RING_PASSES and all(map(row.get, ("ranks", "bytes", "time_us")))
+        ]
         return Evidence(times_s, failed, [row for row in usable if row["ranks"] > 1])
 
 

@@ -16,7 +16,11 @@ EXPLANATION_COLUMNS = ("quantity", "term", "value", "unit", "share_pct", "meanin
 def _rows(quantity: str, unit: str, values: dict[str, float], meanings: dict[str, str]) -> list[Row]:
     total = sum(values.values())
     return [
-        dict(zip(EXPLANATION_COLUMNS, (quantity, name, value, unit, 100 * value / total, meanings.get(name)), strict=True))
+        dict(
+            zip(
+                EXPLANATION_COLUMNS, (quantity, name, value, unit, 100 * value / total, meanings.get(name)), strict=True
+            )
+        )
         for name, value in (values | {"total": total}).items()
         if value
     ]
@@ -35,6 +39,9 @@ def explain(run: Run, system: System, measured: Measured | None = None) -> list[
         device = {"tensors": sum(memory_gib.values())}
         device["overhead"] = float(found.used_bytes[0]) / GIB - device["tensors"]
         device["free"] = capacity_gib - sum(device.values())
-        meanings = {"overhead": "the CUDA context, NCCL's buffers and fragmentation", "free": "below zero, it does not fit"}
+        meanings = {
+            "overhead": "the CUDA context, NCCL's buffers and fragmentation",
+            "free": "below zero, it does not fit",
+        }
         rows += _rows("device", "GiB", device, meanings)
     return rows

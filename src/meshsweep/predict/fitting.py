@@ -64,14 +64,20 @@ def _fit_memory(system: System, evidence: Evidence) -> dict[str, float]:
         spare = (machine.capacity_bytes - used_bytes(peak, bare)) / machine.capacity_bytes
         for reserved in np.arange(0, 0.4, 0.005):
             is_refused = 1 / (1 + np.exp(np.clip((spare - reserved) / 0.01, -50, 50)))
-            strayed = abs(fragmentation - start.fragmentation) + abs(reserved - start.reserved_gib / system.memory_gib) * 4
-            costs[reserved, fragmentation] = np.where(fitted, _WRONGLY_REFUSED * is_refused, 1 - is_refused).sum() + strayed
+            strayed = (
+                abs(fragmentation - start.fragmentation) + abs(reserved - start.reserved_gib / system.memory_gib) * 4
+            )
+            costs[reserved, fragmentation] = (
+                np.where(fitted, _WRONGLY_REFUSED * is_refused, 1 - is_refused).sum() + strayed
+            )
     reserved, fragmentation = min(costs, key=costs.__getitem__)
     return {"reserved_gib": float(reserved * system.memory_gib), "fragmentation": float(fragmentation)}
 
 
 def _network_errors(rows: Sequence[Row], machine: Machine) -> Values:
-    ranks, size_bytes, time_us = (np.array([row[name] for row in rows], float) for name in ("ranks", "bytes", "time_us"))
+    ranks, size_bytes, time_us = (
+        np.array([row[name] for row in rows], float) for name in ("ranks", "bytes", "time_us")
+    )
     near = np.minimum(ranks / np.array([row.get("nnodes") or 1 for row in rows]), machine.fast_domain)
     passes = np.array([RING_PASSES[row["collective"]] for row in rows])
     return np.log(passes * group(machine, ranks, near).pass_s(size_bytes) / (time_us * 1e-6))
@@ -82,7 +88,9 @@ def fit(system: System, evidence: Evidence) -> Tuning:
     start = tuning_of(system).model_dump() | _fit_memory(system, evidence)
     runs = [run for run, _ in evidence.times_s]
     machine = machine_for(system, runs) if runs else Machine.of(system, "bf16")
-    is_described = not missing_for_time(system.model_copy(update={"calibration": Calibration()}), runs[0].dtype if runs else "bf16")
+    is_described = not missing_for_time(
+        system.model_copy(update={"calibration": Calibration()}), runs[0].dtype if runs else "bf16"
+    )
     leeway = {name: own if is_described else max(2 * own, 1.0) for name, own in LEEWAY.items() if start[name]}
     if machine.is_cpu:
         start["cores"] = start["cores"] or max([run.layout.gpus for run in runs], default=2) / 1.5
@@ -107,7 +115,10 @@ def fit(system: System, evidence: Evidence) -> Tuning:
         return np.concatenate(found)
 
     # No efficiency may exceed the datasheet.
-    limits = [max(1e-3, -math.log(start[name]) / own) if name in _SHARES and is_described else 6 for name, own in leeway.items()]
+    limits = [
+        max(1e-3, -math.log(start[name]) / own) if name in _SHARES and is_described else 6
+        for name, own in leeway.items()
+    ]
     steps = np.zeros(len(leeway))
     # From far away every run would look like an outlier, so the first pass is lenient.
     for typical_error in (10 * _TYPICAL_ERROR, _TYPICAL_ERROR):

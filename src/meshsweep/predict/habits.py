@@ -55,7 +55,9 @@ class Habits:
     overlaps_zero0: float = 1
     overlaps_zero1: float = 1
     zero1_all_reduces: float = 0  # in place of a reduce-scatter
-    scatters_hops: float = 0  # tensor-parallel ranks each pass on a part of the stream, also without sequence parallelism
+    scatters_hops: float = (
+        0  # tensor-parallel ranks each pass on a part of the stream, also without sequence parallelism
+    )
     tp_overlap: float = 0  # the share of tensor-parallel transfers that hides behind matrix multiplies
 
 
@@ -102,7 +104,9 @@ def habits_of(trainer: str) -> Habits:
 
 
 @functools.lru_cache(maxsize=65536)
-def telling_ranks(splitter: Splitter, shape: Shape, seq_len: int, decoder_seq_len: int, pp: int, virtual: int) -> tuple[int, ...]:
+def telling_ranks(
+    splitter: Splitter, shape: Shape, seq_len: int, decoder_seq_len: int, pp: int, virtual: int
+) -> tuple[int, ...]:
     """For the first pipeline rank, the earliest fullest one and the last: its index, layers and decoder layers."""
     stages = splitter(shape, seq_len, pp * virtual, decoder_seq_len)
     counts = [sum(map(len, stages[rank::pp])) for rank in range(pp)]

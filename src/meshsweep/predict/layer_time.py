@@ -63,7 +63,12 @@ class LayerTimes:
         rotated = runs.has_rotary * (runs.query + runs.key) / runs.tp
         unit_s = tokens * (runs.dtype_bytes * self.seconds_per_byte * runs.habits.elementwise_passes * self._fusion)
         forward, backward = (
-            unit_s * (_STREAM_PASSES[way] * stream + (_FFN_PASSES[way] + _GATE_PASSES[way] * runs.is_gated) * ffn + _ROTARY_PASSES[way] * rotated)
+            unit_s
+            * (
+                _STREAM_PASSES[way] * stream
+                + (_FFN_PASSES[way] + _GATE_PASSES[way] * runs.is_gated) * ffn
+                + _ROTARY_PASSES[way] * rotated
+            )
             for way in (0, 1)
         )
         return forward, backward
@@ -77,9 +82,13 @@ class LayerTimes:
         near = np.minimum(self._near_cp, runs.ulysses)
         ulysses = group(self._machine, runs.ulysses, near)
         share = (runs.ulysses - 1) / runs.ulysses
-        exchange_s = 2 * ulysses.latency_s + 2 * (runs.query + runs.key) * width_bytes * share * ulysses.link_seconds_per_byte
+        exchange_s = (
+            2 * ulysses.latency_s + 2 * (runs.query + runs.key) * width_bytes * share * ulysses.link_seconds_per_byte
+        )
         ring = runs.cp / runs.ulysses
-        ring_s = group(self._machine, ring, np.minimum(self._near_cp / near, ring)).pass_s(2 * runs.key * width_bytes * ring)
+        ring_s = group(self._machine, ring, np.minimum(self._near_cp / near, ring)).pass_s(
+            2 * runs.key * width_bytes * ring
+        )
         hidden = (ring - 1) / ring * self._tuning.overlap_efficiency
         # The backward pass sends the blocks again, and their gradients in fp32.
         back_s = ring_s * (1 + 4 / runs.dtype_bytes)
@@ -130,28 +139,43 @@ class LayerTimes:
         }
         terms = {name: forward + backward for name, (forward, backward) in pairs.items()}
         parameters = runs.parameters("decoder" if is_decoder else "layer")
-        terms["elementwise"] = terms["elementwise"] + parameters * (runs.habits.accumulation_bytes * self.seconds_per_byte)
+        terms["elementwise"] = terms["elementwise"] + parameters * (
+            runs.habits.accumulation_bytes * self.seconds_per_byte
+        )
         again_s = runs.is_full * sum(forward for forward, _ in pairs.values())
         terms["recompute"] = again_s + runs.is_selective * runs.is_plain * attention[0]
 
         host_us = tuning.host_tp_us + (runs.pp > 1) * runs.tp * tuning.pipelined_tp_us
-        host_s = (tuning.host_layer_us * self._fusion + (runs.tp > 1) * host_us) * (1 + runs.is_full / 3) * (modules / 2e6)
+        host_s = (
+            (tuning.host_layer_us * self._fusion + (runs.tp > 1) * host_us) * (1 + runs.is_full / 3) * (modules / 2e6)
+        )
         # A GPU works while the host issues the next kernels, so the slower of the two sets the pace.
         device_s = sum(terms.values())
-        terms["host"] = host_s if self._machine.is_cpu else np.sqrt(np.sqrt((device_s**2) ** 2 + (host_s**2) ** 2)) - device_s
+        terms["host"] = (
+            host_s if self._machine.is_cpu else np.sqrt(np.sqrt((device_s**2) ** 2 + (host_s**2) ** 2)) - device_s
+        )
         return terms
 
     def embedding_s(self) -> Values:
         runs = self._runs
         stream_bytes = runs.tokens * runs.hidden * runs.dtype_bytes
-        moved_bytes = 4 * stream_bytes + runs.parameters("embedding") * (runs.habits.accumulation_bytes + runs.dtype_bytes)
+        moved_bytes = 4 * stream_bytes + runs.parameters("embedding") * (
+            runs.habits.accumulation_bytes + runs.dtype_bytes
+        )
         patches_s = 4 * runs.tokens / runs.stream_parts * runs.patch_values * runs.hidden * self._seconds_per_flop
-        return moved_bytes * self.seconds_per_byte + patches_s + 2 * (runs.patch_values == 0) * self._tp.pass_s(stream_bytes)
+        return (
+            moved_bytes * self.seconds_per_byte
+            + patches_s
+            + 2 * (runs.patch_values == 0) * self._tp.pass_s(stream_bytes)
+        )
 
     def head_s(self) -> Values:
         runs = self._runs
         has_tokens = runs.patch_values == 0
-        tokens, vocab = np.where(has_tokens, runs.head_tokens, runs.samples), runs.vocab / np.where(has_tokens, runs.tp, 1)
+        tokens, vocab = (
+            np.where(has_tokens, runs.head_tokens, runs.samples),
+            runs.vocab / np.where(has_tokens, runs.tp, 1),
+        )
         logit_bytes = (_LOGIT_BYTES - (_LOGIT_BYTES - _FUSED_LOGIT_BYTES) * runs.is_fused_loss) * self._fusion
         moved_bytes = tokens * vocab * logit_bytes + runs.parameters("head") * runs.habits.accumulation_bytes
         gather_s = 2 * has_tokens * self._tp.pass_s(tokens * runs.hidden * runs.dtype_bytes)

@@ -31,7 +31,8 @@ _CPU_TUNING = {
 
 
 def is_cpu(system: System) -> bool:
-    return system.device == "cpu" or (system.device == "auto" and not system.peak_tflops)
+    has_figures = system.peak_tflops or system.memory_bandwidth_gbs or system.fast_link_gbs
+    return system.device == "cpu" or (system.device == "auto" and not has_figures)
 
 
 def tuning_of(system: System) -> Tuning:
@@ -84,9 +85,11 @@ def missing_for_time(system: System, dtype: Dtype) -> str:
     return next((f"{name}.{dtype}" if name == "peak_tflops" else name for name in stated if not stated[name]), "")
 
 
-def require_figures(system: System) -> None:
+def require_figures(system: System, dtype: Dtype | None = None) -> None:
     """For a GPU. Without figures, CPU ranks still get their memory predicted."""
-    dtypes: list[Dtype] = list(system.peak_tflops) or ["bf16"]
-    missing = missing_for_time(system, dtypes[0]) or ("" if system.memory_gib or system.calibration.runs else "memory_gib")
+    dtypes: list[Dtype] = [dtype] if dtype else list(system.peak_tflops) or ["bf16"]
+    missing = missing_for_time(system, dtypes[0]) or (
+        "" if system.memory_gib or system.calibration.runs else "memory_gib"
+    )
     if missing and not is_cpu(system):
         raise InputError(f"system {system.name}: {missing} is missing; add it, or name a preset as its base")

@@ -1,7 +1,10 @@
 """The peak of allocated tensors on the worst rank."""
 
+from typing import NamedTuple
+
 import numpy as np
 
+from meshsweep.predict.layer_memory import layer_bytes, module_input
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.runs import Runs, Values
 
@@ -18,59 +21,15 @@ KINDS = {
 _BY_MOMENT = ("activations", "logits", "gathered", "temporaries")
 
 
-def _scores(runs: Runs, machine: Machine, tokens: Values, keys: Values, has_bias: Values) -> Values:
-    """Elements of the attention matrix, where a kernel makes it."""
-    return np.maximum(runs.is_plain, has_bias * machine.is_cpu) * tokens * keys * runs.heads / runs.tp
-
-
-def _attention_kept(runs: Runs, tokens: Values, key_tokens: Values, scores: Values) -> Values:
-    """Elements that one attention keeps, besides its input."""
-    query = runs.query / runs.tp
-    # Ulysses repeats key-value heads until every rank has one.
-    key = np.maximum(runs.key / runs.tp, runs.ulysses * runs.query / runs.heads)
-    is_dropped = runs.is_selective * (scores > 0)
-    key = np.where(scores * (1 - is_dropped) > 0, query, key)
-    own = tokens * query * (2 + runs.habits.qkv_copies + (runs.ulysses > 1)) + key_tokens * key * 2 * (1 + runs.habits.qkv_copies)
-    return own + scores * (1 - is_dropped) + (scores == 0) * tokens * runs.heads / runs.tp * 4 / runs.dtype_bytes
-
-
-def _module_input(runs: Runs, tokens: Values) -> Values:
-    """Elements of a norm's input and output."""
-    gathered = np.where(runs.habits.keeps_gathered * (1 - runs.is_summa), 1, 1 / runs.stream_parts)
-    return tokens * (runs.hidden * (1 / runs.stream_parts + gathered) + 4 / runs.dtype_bytes / runs.stream_parts)
-
-
-def layer_bytes(runs: Runs, machine: Machine, is_decoder: bool = False) -> tuple[Values, Values]:
-    """What a layer keeps for its backward pass, and what more it holds at the peak of that pass."""
-    habits = runs.habits
-    tokens, seq = (runs.samples * runs.decoder_seq, runs.decoder_seq) if is_decoder else (runs.tokens, runs.seq)
-    scores = _scores(runs, machine, tokens, seq, runs.has_score_bias)
-    ffn, stream = tokens * runs.ffn / runs.tp, tokens * runs.hidden / runs.stream_parts
-    activated = 1 + runs.is_gated * habits.keeps_activation
-    dropped = runs.is_selective * habits.selective_drops_activation
-    ffn_kept = ffn * (runs.is_gated + np.maximum(runs.keeps_ffn_input, dropped) + activated * (1 - dropped))
-    attention_kept = _module_input(runs, tokens) + _attention_kept(runs, tokens, tokens, scores)
-    kept = attention_kept + _module_input(runs, tokens) + ffn_kept
-    if is_decoder:
-        crossed = _attention_kept(runs, tokens, runs.tokens, _scores(runs, machine, tokens, runs.seq, 0.0))
-        kept = kept + _module_input(runs, tokens) + crossed + runs.is_sequence_parallel * runs.tokens * runs.hidden
-    # The backward pass is at its largest in the feed-forward's activation, or else in attention's softmax.
-    in_ffn = stream + ffn * (1 + runs.is_gated + activated * dropped) + runs.hidden * runs.ffn / runs.weight_parts
-    in_attention = attention_kept - kept + stream + scores * (2 + runs.is_selective) + 2 * tokens * runs.query / runs.tp
-    working = np.maximum(in_ffn, in_attention)
-    return (
-        np.where(runs.is_full, stream, kept) * runs.dtype_bytes,
-        (working + runs.is_full * (kept - stream)) * runs.dtype_bytes,
-    )
-
-
 def _in_flight(runs: Runs) -> Values:
     """Micro-batches whose activations a rank holds at once, counted in whole passes through its layers."""
     behind = runs.pp - 1 - runs.rank
     looped = (runs.pp * (runs.virtual - 1) + (2 - runs.is_zero_bubble) * behind + 1) / runs.virtual
     # A zero-bubble schedule holds later ranks' activations on for the weights' gradients.
     looped = looped + runs.is_zero_bubble * runs.rank / runs.virtual
-    return np.where(runs.is_gpipe, runs.micro_batches, np.minimum(runs.micro_batches, np.where(runs.is_looped, looped, behind + 1)))
+    return np.where(
+        runs.is_gpipe, runs.micro_batches, np.minimum(runs.micro_batches, np.where(runs.is_looped, looped, behind + 1))
+    )
 
 
 def _state_bytes(runs: Runs) -> dict[str, Values]:
@@ -93,69 +52,117 @@ def _buffer_bytes(runs: Runs) -> Values:
     stream_bytes = all_tokens * runs.hidden / runs.stream_parts * runs.dtype_bytes
     ends = 2 * runs.virtual - runs.is_first - runs.is_last
     batch_bytes = np.where(
-        runs.patch_values > 0, runs.tokens / runs.stream_parts * runs.patch_values * runs.dtype_bytes, 8 * (all_tokens + runs.head_tokens)
+        runs.patch_values > 0,
+        runs.tokens / runs.stream_parts * runs.patch_values * runs.dtype_bytes,
+        8 * (all_tokens + runs.head_tokens),
     )
     held = np.where(runs.habits.buffers_micro_batches, runs.micro_batches, 1)
     tables = runs.has_rotary * runs.virtual * 2 * runs.seq / runs.cp * runs.query / runs.heads * runs.dtype_bytes
     return (ends * stream_bytes + batch_bytes) * held + tables
 
 
+class _Layers(NamedTuple):
+    """A pipeline rank's layers, with one micro-batch."""
+
+    kept: Values
+    deferred: Values
+    last_working: Values
+    last_parameters: Values
+
+
+def _layers(runs: Runs, machine: Machine) -> _Layers:
+    own, parameters = layer_bytes(runs, machine), runs.parameters("layer")
+    if not runs.has_decoder:
+        return _Layers(runs.rank_layers * own.kept, runs.rank_layers * own.deferred, own.working, parameters)
+    decoder, decoders, size = layer_bytes(runs, machine, is_decoder=True), runs.rank_decoder_layers, runs.dtype_bytes
+    bias, decoder_bias = (
+        runs.has_score_bias * runs.heads / runs.tp * seq**2 * size for seq in (runs.seq, runs.decoder_seq)
+    )
+    # Besides the layers: the encoder's norm, each stage's copy of both streams, and the biases with their gradients.
+    streams = (runs.decoder_layers > 0) * runs.tokens * runs.hidden / runs.stream_parts * size * (1 + runs.virtual)
+    kept = runs.rank_layers * own.kept + decoders * decoder.kept + streams
+    in_encoder = (runs.rank_layers > 0) * (own.working + bias * runs.is_full) - decoders * decoder.kept
+    in_decoder = (decoders > 0) * (
+        decoder.working + decoder_bias * (1 + runs.is_full) + runs.tokens * runs.hidden * size
+    )
+    deferred = runs.rank_layers * own.deferred + decoders * decoder.deferred
+    return _Layers(
+        kept,
+        deferred,
+        np.maximum(in_encoder, in_decoder),
+        np.where(decoders > 0, runs.parameters("decoder"), parameters),
+    )
+
+
 def _moments(runs: Runs, machine: Machine) -> list[tuple[Values, ...]]:
     """The bytes of each kind in `_BY_MOMENT`, at each moment that could be the peak."""
     habits, size, first, last = runs.habits, runs.dtype_bytes, runs.is_first, runs.is_last
-    kept, working = layer_bytes(runs, machine)
-    one_pass = runs.rank_layers * kept
-    layer = runs.parameters("layer")
-    if runs.has_decoder:
-        decoder_kept, decoder_working = layer_bytes(runs, machine, is_decoder=True)
-        has_decoder = runs.rank_decoder_layers > 0
-        one_pass = one_pass + runs.rank_decoder_layers * decoder_kept
-        working = np.where(has_decoder, decoder_working, working)
-        layer = np.where(has_decoder, runs.parameters("decoder"), layer)
-        # The encoder's norm, and the bias of each stack.
-        biases = runs.has_score_bias * runs.heads / runs.tp * (runs.seq**2 * (runs.rank_layers > 0) + runs.decoder_seq**2 * has_decoder)
-        one_pass = one_pass + (runs.decoder_layers > 0) * 2 * runs.tokens * runs.hidden / runs.stream_parts * size
-        working = working + biases * size
-    in_flight = _in_flight(runs)
-    activations = one_pass * in_flight
+    layers, in_flight = _layers(runs, machine), _in_flight(runs)
+    layer, head, embedding = layers.last_parameters, runs.parameters("head"), runs.parameters("embedding")
+    one_stage = layers.kept / runs.virtual
+    activations = layers.kept * in_flight
 
-    has_tokens = runs.patch_values == 0
-    head, embedding = runs.parameters("head"), runs.parameters("embedding")
-    logits = has_tokens * runs.head_tokens * np.ceil(runs.vocab / runs.tp)
-    head_kept = last * (_module_input(runs, runs.head_tokens) + logits) * size
-    heads_held = np.where(runs.is_gpipe, runs.micro_batches, 1 + runs.is_zero_bubble * (in_flight - 1) / runs.virtual)
+    logits = last * (runs.patch_values == 0) * runs.head_tokens * np.ceil(runs.vocab / runs.tp)
+    head_bytes = (last * module_input(runs, runs.head_tokens) + logits) * size
+    # A zero-bubble schedule puts off the weights' gradients of as many micro-batches as there are ranks before.
+    put_off = runs.is_zero_bubble * np.minimum(runs.rank, runs.micro_batches - 1)
+    deferred = (layers.deferred + logits * size * (1 - runs.is_fused_loss)) / runs.virtual
+    earlier = head_bytes * np.where(runs.is_gpipe, runs.micro_batches - 1, put_off) + deferred * put_off
     # The loss's fp32 work, and its result in the model's dtype.
     loss_bytes = np.where(runs.is_fused_loss, habits.fused_logit_bytes, habits.logit_bytes + size * (size < 4))
+    # A pipeline holds on to a stage's output, here the logits, until the stage's backward pass is over.
+    output_bytes = (runs.pp > 1) * habits.buffers_micro_batches * logits * size
     stream_bytes = runs.head_tokens * runs.hidden * size
 
     whole_weight, whole_gradient = size * (runs.zero_stage == 3), 4 * (runs.zero_stage >= 2)
     # The last bucket of the micro-batch before is still on its way.
-    carried = whole_gradient * (runs.micro_batches > 1) * np.where(first, embedding, layer)
-    is_tied_here = runs.is_tied * (runs.pp == 1)
+    carried = (runs.micro_batches > 1) * np.where(first, embedding, layer)
+    is_tied = runs.is_tied * (runs.pp == 1)
     scratch = habits.gradient_scratch * size * layer
-    earlier_heads = head_kept * (heads_held - 1)
-    tied_gradient = is_tied_here * head * size * (1 - habits.gradient_scratch) * (1 - habits.half_gradients)
-    own_gradient = size * (1 - habits.half_gradients)
+    fresh = size * (1 - habits.half_gradients)
+    tied_bytes = is_tied * head * fresh * (1 - habits.gradient_scratch)
+    # Autograd adds up the gradients of a weight that is used twice into a third tensor.
+    sums = np.where((tied_bytes > 0) | (runs.decoder_layers > 0), 3, 1)
+    # Behind the next layer it is this one's bucket that is on its way, and one layer's activations are gone.
+    behind_next = layer - layers.kept / np.maximum(runs.rank_layers + runs.rank_decoder_layers, 1) / 4
+    sent_before = np.maximum(np.where(last * (1 - is_tied), head, carried), behind_next)
+    last_layer = layers.last_working + runs.is_zero_bubble * (1 - first) * deferred
     return [
-        # The loss's backward pass, the head's, the last layer's, and the embedding's.
-        (activations, head_kept * heads_held + last * logits * loss_bytes, carried + last * whole_weight * head, scratch),
+        # The backward pass of the loss and the head, the head's reduction, and the backward pass of the last layer and
+        # the embedding.
         (
             activations,
-            head_kept * heads_held,
-            carried + last * (whole_weight * (head + layer) + whole_gradient * head * (1 - is_tied_here)),
-            scratch + last * (head * own_gradient + stream_bytes),
+            earlier + head_bytes + logits * loss_bytes,
+            whole_gradient * carried + last * whole_weight * head,
+            scratch,
         ),
         (
             activations,
-            earlier_heads,
-            whole_weight * (2 * layer + is_tied_here * head) + whole_gradient * (layer + np.where(last * (1 - is_tied_here), head, carried / np.maximum(whole_gradient, 1))),
-            scratch + working + tied_gradient,
+            earlier + head_bytes + output_bytes * (1 - runs.is_fused_loss),
+            whole_gradient * carried + last * whole_weight * (head + layer),
+            scratch + last * (head * fresh + stream_bytes),
         ),
         (
-            activations - one_pass / runs.virtual,
-            earlier_heads,
-            first * (whole_weight * embedding + whole_gradient * (embedding + layer)),
-            scratch + first * (embedding * own_gradient + 2 * tied_gradient + stream_bytes),
+            activations,
+            earlier + output_bytes,
+            whole_gradient * (carried + last * (1 - is_tied) * head) + last * whole_weight * (head + layer),
+            scratch + last * (head * fresh + stream_bytes),
+        ),
+        (
+            activations,
+            earlier + output_bytes,
+            whole_gradient * (layer + sent_before) + whole_weight * (2 * layer + is_tied * head),
+            scratch + last_layer + tied_bytes,
+        ),
+        (
+            activations - one_stage,
+            earlier,
+            first
+            * (
+                whole_weight * embedding
+                + whole_gradient * (layer + embedding * np.maximum(1 - (sums - 1) * size / 4, 0))
+            ),
+            scratch + first * (embedding * fresh * sums + stream_bytes),
         ),
     ]
 
@@ -172,7 +179,9 @@ def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
     def of_worst(values: Values) -> Values:
         return np.broadcast_to(values, runs.rank.shape)[rank, columns]
 
-    changing = {kind: np.choose(moment, [of_worst(own[index]) for own in moments]) for index, kind in enumerate(_BY_MOMENT)}
+    changing = {
+        kind: np.choose(moment, [of_worst(own[index]) for own in moments]) for index, kind in enumerate(_BY_MOMENT)
+    }
     found = {kind: of_worst(values) for kind, values in lasting.items()} | changing
     return {kind: found[kind] for kind in KINDS}
 

@@ -31,7 +31,12 @@ def group(machine: Machine, size: Values, near: Values) -> Group:
     launch_us = (size > 1) * tuning.collective_us
     ring_us = launch_us + tuning.slow_latency_us * (domains - 1) + tuning.fast_latency_us * (size - domains)
     tree_us = launch_us + tuning.slow_latency_us * 2 * np.log2(domains) + tuning.fast_latency_us * (near - 1)
-    return Group(ring_us * 1e-6, np.minimum(ring_us, tree_us) * 1e-6, (size - 1) / size / bandwidth, 1 / np.where(spans, np.minimum(fast, slow), fast))
+    return Group(
+        ring_us * 1e-6,
+        np.minimum(ring_us, tree_us) * 1e-6,
+        (size - 1) / size / bandwidth,
+        1 / np.where(spans, np.minimum(fast, slow), fast),
+    )
 
 
 def near_ranks(runs: Runs, machine: Machine) -> dict[str, Values]:

@@ -37,7 +37,11 @@ class Prediction:
 
     @property
     def doubt(self) -> Values:
-        return _COMPUTE_DOUBT + 1 - sum(self.terms_s[name] for name in COMPUTE_TERMS) / sum(self.terms_s[name] for name in TERMS)
+        return (
+            _COMPUTE_DOUBT
+            + 1
+            - sum(self.terms_s[name] for name in COMPUTE_TERMS) / sum(self.terms_s[name] for name in TERMS)
+        )
 
 
 def _evaluate_chunk(runs: Runs, machine: Machine, measured: Mapping[str, Values] | None) -> Prediction:
@@ -65,7 +69,11 @@ def machine_for(system: System, runs: Sequence[Run]) -> Machine:
     """With each run's own peak, where their dtypes differ."""
     machines = {dtype: Machine.of(system, dtype) for dtype in {run.dtype for run in runs}}
     machine = machines[runs[0].dtype]
-    return replace(machine, peak_flops=np.array([machines[run.dtype].peak_flops for run in runs])) if len(machines) > 1 else machine
+    return (
+        replace(machine, peak_flops=np.array([machines[run.dtype].peak_flops for run in runs]))
+        if len(machines) > 1
+        else machine
+    )
 
 
 def predict(runs: Sequence[Run], system: System, measured: Mapping[str, Values]) -> Prediction:
@@ -98,7 +106,9 @@ def predict_rows(runs: Sequence[Run], system: System, measured: Measured | None 
     machine = machine_for(system, possible)
     parts = measured(possible) if measured else {}
     found = predict(possible, system, parts)
-    low, high = (found.step_time_s * np.exp(end * found.doubt) for end in system.calibration.interval or UNCALIBRATED_INTERVAL)
+    low, high = (
+        found.step_time_s * np.exp(end * found.doubt) for end in system.calibration.interval or UNCALIBRATED_INTERVAL
+    )
     columns = {
         "predicted_step_time_s": found.step_time_s,
         "predicted_step_time_low_s": low,
@@ -112,5 +122,8 @@ def predict_rows(runs: Sequence[Run], system: System, measured: Measured | None 
     for row, run, has_layers, own in zip([row for row in rows if not row], possible, is_timed, values, strict=True):
         row.update(zip(columns, own, strict=True))
         if missing[run.dtype] and not has_layers:
-            row.update(dict.fromkeys(list(columns)[:3]), predicted_reason=f"no step time: the system lacks {missing[run.dtype]}")
+            row.update(
+                dict.fromkeys(list(columns)[:3]),
+                predicted_reason=f"no step time: the system lacks {missing[run.dtype]}",
+            )
     return rows

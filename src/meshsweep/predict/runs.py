@@ -91,7 +91,7 @@ class Runs:
                 return Habits(**part(vars(value)))
             return value[..., chosen] if isinstance(value, np.ndarray) else value
 
-        return Runs(**part(vars(self)))
+        return Runs(**{field.name: part(getattr(self, field.name)) for field in fields(self)})
 
     @functools.cached_property
     def tokens(self) -> Values:
@@ -192,9 +192,12 @@ def layout_quantities(layout: Layout, shape: Shape) -> dict[str, float]:
     }
 
 
-def _columns(records: Sequence[dict[str, float]], index: Any = slice(None)) -> dict[str, Values]:  # noqa: B008
+def _columns(records: Sequence[dict[str, float]], index: Any = slice(None)) -> dict[str, Values]:
     table = np.array([tuple(record.values()) for record in records], float).T
-    return {name: float(row[0]) if (row == row[0]).all() else row[index].copy() for name, row in zip(records[0], table, strict=True)}
+    return {
+        name: float(row[0]) if (row == row[0]).all() else row[index].copy()
+        for name, row in zip(records[0], table, strict=True)
+    }
 
 
 def as_arrays(runs: Sequence[Run]) -> Runs:

@@ -48,7 +48,9 @@ def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], b
     gather_s = latency_s + parameters * runs.dtype_bytes * inner.seconds_per_byte
     is_zero0, is_zero3 = stage == 0, stage == 3
     reduce_s = scatter_s * (1 + is_zero0 + (stage == 1) * habits.zero1_all_reduces) + 2 * is_zero3 * gather_s
-    overlaps = np.where(is_zero0, habits.overlaps_zero0 * (runs.pp == 1), np.where(stage == 1, habits.overlaps_zero1, 1))
+    overlaps = np.where(
+        is_zero0, habits.overlaps_zero0 * (runs.pp == 1), np.where(stage == 1, habits.overlaps_zero1, 1)
+    )
     cover_s = overlaps * machine.tuning.overlap_efficiency * busy_s * (2 + is_zero3) / 3
     exposed_s = np.maximum(reduce_s - cover_s, reduce_s / (layers + 1)) * np.where(stage >= 2, runs.micro_batches, 1)
     exposed_s = exposed_s + ~(is_zero0 | is_zero3) * gather_s
@@ -80,7 +82,9 @@ def step_terms(
     stages = group(machine, runs.pp, near["pp"])
     parts = np.where(runs.habits.scatters_hops, runs.tp, runs.stream_parts)
     stream_bytes = (runs.tokens + runs.samples * runs.decoder_seq) * runs.hidden * runs.dtype_bytes / parts
-    hop_s = (runs.pp > 1) * 2 * runs.virtual * (tuning.pipeline_hop_us * 1e-6 + stream_bytes * stages.link_seconds_per_byte)
+    hop_s = (
+        (runs.pp > 1) * 2 * runs.virtual * (tuning.pipeline_hop_us * 1e-6 + stream_bytes * stages.link_seconds_per_byte)
+    )
     ends_s = runs.is_first * ends["embedding"] + runs.is_last * ends["head"]
     rank_s, all_ranks_s = ends_s, ends["embedding"] + ends["head"] + (runs.pp - 1) * hop_s
     for own, rank_counts, count in kinds.values():
@@ -98,17 +102,21 @@ def step_terms(
     terms["embedding_and_head"] = of_busiest(ends_s) * runs.micro_batches
     terms["pipeline_transfer"] = hop_s * runs.micro_batches
     # Every other rank's turn at one micro-batch is spent waiting.
-    terms["pipeline_bubble"] = (all_ranks_s - busiest_s) / runs.virtual * (1 - (1 - _ZERO_BUBBLE_LEFT) * runs.is_zero_bubble)
+    terms["pipeline_bubble"] = (
+        (all_ranks_s - busiest_s) / runs.virtual * (1 - (1 - _ZERO_BUBBLE_LEFT) * runs.is_zero_bubble)
+    )
     # Tied embeddings on the first and the last stage sum their gradients.
     tie_bytes = runs.is_tied * (runs.pp > 1) * runs.head_matrices / runs.weight_parts * runs.habits.reduced_bytes
     terms["data_parallel"] = _data_parallel_s(runs, machine, near, rank_s[0]) + tie_bytes * stages.link_seconds_per_byte
     updated = np.maximum(runs.rank_parameters[0], runs.rank_parameters[2]) / runs.shards
-    terms["optimizer"] = updated * (runs.habits.optimizer_bytes * times.seconds_per_byte) + tuning.step_overhead_ms / 1e3
-    terms["crowding"] = sum(terms.values()) * _crowding(runs, machine, used_bytes)
+    update_s = (measured or {}).get("optimizer", np.nan)
+    update_s = np.where(np.isnan(update_s), runs.habits.optimizer_bytes * times.seconds_per_byte, update_s)
+    terms["optimizer"] = updated * update_s + tuning.step_overhead_ms / 1e3
+    terms["crowding"] = sum(terms.values()) * crowding(runs, machine, used_bytes)
     return terms
 
 
-def _crowding(runs: Runs, machine: Machine, used_bytes: Values) -> Values:
+def crowding(runs: Runs, machine: Machine, used_bytes: Values) -> Values:
     tuning = machine.tuning
     if machine.is_cpu:
         return np.maximum(runs.dp * runs.tp * runs.pp * runs.cp / tuning.cores - 1, 0) if tuning.cores else 0.0

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import re
+import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -50,12 +52,34 @@ class Contest:
         return f"{self.lead:.1%} ahead, {'beyond' if self.is_clear else 'within'} noise"
 
 
+def _with_repeats_pooled(rows: Iterable[Row]) -> list[Row]:
+    groups: dict[object, list[Row]] = {}
+    for index, row in enumerate(rows):
+        groups.setdefault(
+            re.sub(r"_repeat-\d+", "", row["run_name"]) if row.get("experiment") and "run_name" in row else index, []
+        ).append(row)
+    pooled = []
+    for own in groups.values():
+        first = min(own, key=lambda row: row.get("repeat") or 0)
+        if len(own) > 1:
+            rates = [row["tok/s/gpu"] for row in own]
+            spread = max(noise(*own) / len(own) ** 0.5, (max(rates) - min(rates)) / statistics.fmean(rates))
+            scale = statistics.fmean(rates) / first["tok/s/gpu"]
+            first = (
+                first
+                | {name: first[name] * scale for name in ("tok/s/gpu", "mfu") if name in first}
+                | {"step_time_spread": spread}
+            )
+        pooled.append(first)
+    return pooled
+
+
 def contests(rows: Iterable[Row]) -> list[Contest]:
     groups: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:
         groups.setdefault(tuple(row.get(column) for column in CONTEST), []).append(row)
     return [
-        Contest(own, sorted(filter(is_recommendable, own), key=lambda row: -row["tok/s/gpu"]))
+        Contest(own, sorted(_with_repeats_pooled(filter(is_recommendable, own)), key=lambda row: -row["tok/s/gpu"]))
         for own in groups.values()
     ]
 
@@ -108,9 +132,8 @@ def status_counts(rows: Iterable[Row]) -> str:
 
 
 def closing_words(rows: Sequence[Row], report: Path) -> str:
-    lines = ["", "Best layout for each GPU count"]
-    found = contests(rows)
-    previous = None
+    found = contests(row for row in rows if not row.get("probes"))
+    lines, previous = ["", *(["Best layout for each GPU count"] if found else [])], None
     for title, contest in sorted(zip(workload_titles(found), found, strict=True), key=lambda pair: pair[0]):
         lines += [f"  {title}"] if title != previous else []
         previous, best = title, contest.best

@@ -98,7 +98,7 @@ def _all_runs(rows: Sequence[Row]) -> Table:
 
 
 def write_report(report: Report, path: Path, figure_folder: Path | None = None) -> None:
-    found = contests(report.rows)
+    found = contests(row for row in report.rows if not row.get("probes"))
     titles = workload_titles(found)
     first_seen = {title: index for index, title in reversed(list(enumerate(titles)))}
     answers = sorted(

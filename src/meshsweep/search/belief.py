@@ -53,7 +53,10 @@ class Belief:
         self.system = system.model_copy(update={"tuning": fit(system, evidence)})
         self._cells: dict[object, int] = {}
         # The fastest per GPU say most about other fast runs.
-        known = sorted(evidence.times_s, key=lambda pair: pair[1] * pair[0].layout.gpus / pair[0].tokens_per_step / pair[0].flops_per_token())
+        known = sorted(
+            evidence.times_s,
+            key=lambda pair: pair[1] * pair[0].layout.gpus / pair[0].tokens_per_step / pair[0].flops_per_token(),
+        )
         known = known[:_MAX_KNOWN]
         self._known = self._describe([run for run, _ in known]) if known else None
         if self._known:
@@ -71,8 +74,17 @@ class Belief:
             nudged = SimpleNamespace(**tuning | {name: tuning[name] * np.exp(_NUDGE * leeway)})
             change = np.log(evaluate(arrays, replace(machine, tuning=nudged)).step_time_s) - log_time
             sensitivity.append(change / _NUDGE * (0.5 if self._is_described else 1.5))
-        degrees = [np.log2(axis) / reach for axis, reach in ((arrays.tp, 1.2), (arrays.pp, 1.5), (arrays.cp, 1.2), (arrays.tokens / arrays.tp, 2.0))]
-        switches = (arrays.zero_stage, arrays.is_full, arrays.is_selective, arrays.is_looped, arrays.is_gpipe)
+        degrees = [
+            np.log2(axis) / reach
+            for axis, reach in ((arrays.tp, 1.2), (arrays.pp, 1.5), (arrays.cp, 1.2), (arrays.tokens / arrays.tp, 2.0))
+        ]
+        switches: tuple[Values, ...] = (
+            arrays.zero_stage,
+            arrays.is_full,
+            arrays.is_selective,
+            arrays.is_looped,
+            arrays.is_gpipe,
+        )
         switches += (arrays.is_sequence_parallel * 0.5, arrays.is_plain, arrays.is_compiled, arrays.is_fused_loss)
         sizes = np.log2(arrays.hidden) / 2, np.log2(arrays.dp * arrays.tp * arrays.pp * arrays.cp) / 2
         layout, size = (np.stack(np.broadcast_arrays(log_time, *own)[1:], 1) for own in ((*degrees, *switches), sizes))
@@ -97,5 +109,8 @@ class Belief:
             own = _Described(**{name: values[part] for name, values in vars(together).items()})
             mean, covariance = own.log_time, own.covariance(own) + np.diag((_UNIQUE * own.doubt) ** 2)
             if shared is not None:
-                mean, covariance = mean + shared[:, part].T @ self._whitened, covariance - shared[:, part].T @ shared[:, part]
+                mean, covariance = (
+                    mean + shared[:, part].T @ self._whitened,
+                    covariance - shared[:, part].T @ shared[:, part],
+                )
             yield mean, covariance

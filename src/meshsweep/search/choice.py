@@ -37,7 +37,9 @@ def _expected_gain(best: float, mean: Values, deviation: Values) -> Values:
     return deviation * (z * ndtr(z) + np.exp(-(z**2) / 2) / np.sqrt(2 * np.pi))
 
 
-def _in_order(runs: Sequence[Run], mean: Values, covariance: Values, fits: Values, best: float | None, count: int) -> list[Prospect]:
+def _in_order(
+    runs: Sequence[Run], mean: Values, covariance: Values, fits: Values, best: float | None, count: int
+) -> list[Prospect]:
     """By expected improvement. Each choice is then taken to turn out as predicted, so that the next tries another idea."""
     sizes = np.log([run.tokens_per_step for run in runs])
     mean, deviation = mean - sizes, np.sqrt(np.maximum(np.diag(covariance), 1e-8))

@@ -14,8 +14,8 @@ from meshsweep.spec.validation import shown
 MAX_VALUES = 10_000
 MAX_COUNT = 2**48
 
-_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "KI": 2**10, "MI": 2**20, "GI": 2**30}
-_QUANTITY = re.compile(r"(\d[\d_]{0,20}(?:\.\d{1,20})?(?:E\+?\d{1,2})?) *([KMG]I?)?")
+_SUFFIXES = {"": 1, "K": 10**3, "M": 10**6, "G": 10**9, "B": 10**9, "T": 10**12, "KI": 2**10, "MI": 2**20, "GI": 2**30}
+_QUANTITY = re.compile(r"(\d[\d_]{0,20}(?:\.\d{1,20})?(?:E\+?\d{1,2})?) *([KMG]I?|B|T)?")
 
 
 def parse_count(given: Any, least: int = 1) -> int:

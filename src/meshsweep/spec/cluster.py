@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from meshsweep.spec.axes import Count, Index, Positive, Several
 from meshsweep.spec.secrets import is_secret
-from meshsweep.spec.validation import KeyProblem, Section, shown
+from meshsweep.spec.validation import ExistingPath, KeyProblem, Section, shown
 
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 _WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?) *(|m|min|h|d)")
@@ -60,6 +60,8 @@ class Cluster(Section):
     """Features that the nodes must have."""
     exclude: Several[Word] = ()
     """Nodes to keep away from, such as `node[03-05]`."""
+    exclude_file: ExistingPath | None = None
+    """A file with more of them, one a line, as the target `health` writes it."""
     time_limit: Minutes | None = None
     """Of a first attempt: minutes, `2h` or `01:30:00`. By default, 15 minutes plus four times the estimate."""
     host_memory_gib: Positive | None = None

@@ -84,6 +84,7 @@ RESULT: dict[str, type] = {
     "gpu_hours": float,
     "fallback_of": str,
     "repeat": int,
+    "probes": str,
     "doubt": str,
     "source": str,
     "evidence": str,

@@ -5,19 +5,24 @@ import typing
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
-from meshsweep.errors import InputError, suggestion
+from meshsweep.errors import suggestion
 from meshsweep.spec.axes import Count, Index, OneOrMore, Several
 from meshsweep.spec.cluster import Cluster, Text
 from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.job import Collective, DeviceType, NetworkScan
+from meshsweep.spec.layer_settings import Health, LayerCosts
 from meshsweep.spec.status import STATUS_OF_CAUSE
-from meshsweep.spec.system import System, load_system
+from meshsweep.spec.study import Study
+from meshsweep.spec.system import GivenSystem, System
 from meshsweep.spec.validation import ExistingPath, KeyProblem, Section
 
 _SAFE_NAME = re.compile(r"\w(?:[\w.+ -]{0,98}[\w+-])?")
-_RESERVED_NAMES = re.compile(r"network_bench|device_bench|figures|logs|rounds|.*\.(csv|html|txt|yaml)", re.IGNORECASE)
+_RESERVED_NAMES = re.compile(
+    r"network_bench|device_bench|figures|logs|layer_costs|studies|health|wandb|.*\.(csv|html|txt|yaml)", re.IGNORECASE
+)
+WORK_SECTIONS = ("experiments", "layer_costs", "studies", "health")
 RETRY_CHOICES = ("failed", "completed", "oom", "timeout", "fail", "skipped", *STATUS_OF_CAUSE)
 
 
@@ -60,16 +65,6 @@ class NetworkBench(Section):
         return self
 
 
-def _load_system(given: Any, info: ValidationInfo) -> System:
-    try:
-        return load_system(given, info.context or Path())
-    except InputError as error:
-        key, _, message = str(error).partition(": ")
-        if isinstance(given, dict) and key.split(".")[0] in given:
-            raise KeyProblem(key, message) from None
-        raise ValueError(str(error)) from None
-
-
 def _check_results(path: str) -> str:
     if not path.strip() or re.search(r"[{}\\\"\x00-\x1f]", path):
         raise ValueError("expected a folder's path without braces, backslashes, double quotes or control characters")
@@ -91,7 +86,7 @@ class Config(Section):
 
     results: Annotated[Text, AfterValidator(_check_results)] = "results"
     """The folder for everything that the sweep writes."""
-    system: Annotated[System, BeforeValidator(_load_system, json_schema_input_type=str | System)] = System()
+    system: GivenSystem = System()
     """A preset, the path of a YAML file, or a mapping."""
     cluster: Cluster = Cluster()
     """How jobs are started."""
@@ -103,8 +98,14 @@ class Config(Section):
         ),
     ] = NetworkBench()
     """The scan of collectives, or `false`."""
-    experiments: dict[str, Experiment]
+    experiments: dict[str, Experiment] = Field(default_factory=dict)
     """Experiments by name. A name becomes a folder."""
+    layer_costs: dict[str, LayerCosts] = Field(default_factory=dict)
+    """Layer benchmarks by name."""
+    studies: dict[str, Study] = Field(default_factory=dict)
+    """What-if studies by name."""
+    health: Health = Health()
+    """How nodes are checked."""
     max_runs: Count = 50_000
     """A plan of more runs is refused."""
     retry: Annotated[tuple[str, ...], BeforeValidator(_parse_retry, json_schema_input_type=str | list[str])] = ()
@@ -114,11 +115,9 @@ class Config(Section):
     def results_folder(self) -> Path:
         return Path(self.results).expanduser()
 
-    @field_validator("experiments", mode="before")
+    @field_validator("experiments", "layer_costs", "studies", mode="before")
     @classmethod
     def _safe_names(cls, given: Any) -> Any:
-        if not given:
-            raise ValueError("there is none; add an experiment")
         for name in given if isinstance(given, dict) else ():
             if not _SAFE_NAME.fullmatch(str(name)):
                 raise KeyProblem(
@@ -127,3 +126,9 @@ class Config(Section):
             if _RESERVED_NAMES.fullmatch(str(name)):
                 raise KeyProblem(name, "the results folder needs this name for itself; choose another")
         return given
+
+    @model_validator(mode="after")
+    def _has_work(self) -> "Config":
+        if not (self.experiments or self.layer_costs or self.studies or "health" in self.model_fields_set):
+            raise KeyProblem("experiments", "there is none; add an experiment")
+        return self

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.errors import InputError
-from meshsweep.spec.config import Config
+from meshsweep.spec.config import WORK_SECTIONS, Config
 from meshsweep.spec.validation import validate
 from meshsweep.spec.yaml_file import read_mapping
 
@@ -36,9 +36,9 @@ def _naming(source: str) -> Iterator[None]:
 def load_config(
     paths: Sequence[Path], overrides: Mapping[str, Any] | None = None, default: Path = DEFAULT_CONFIG
 ) -> LoadedConfig:
-    """Later files win. The default file lies under them only if none of them has experiments."""
+    """Later files win. The default file lies under them only if none of them has work to do."""
     layers = [*(read_mapping(path) for path in paths), dict(overrides or {})]
-    if not any("experiments" in layer for layer in layers):
+    if not any(section in layer for layer in layers for section in WORK_SECTIONS):
         if not default.exists():
             where = f"{paths[-1]}: experiments: missing" if paths else f"{default}: no such file"
             raise InputError(f"{where}; write a config with 'meshsweep init', or name one with --configfile")

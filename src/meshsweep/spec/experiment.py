@@ -12,11 +12,13 @@ from meshsweep.spec.datasets import cifar_files, token_layout
 from meshsweep.spec.families import FAMILIES, columns_of
 from meshsweep.spec.job import Data, Training
 from meshsweep.spec.layout import Attention, CpMode, PpSchedule, Recompute, TpMode
+from meshsweep.spec.longest_settings import GivenLongest
 from meshsweep.spec.model import Dtype
 from meshsweep.spec.model_source import InlineModel, Model, find_model
 from meshsweep.spec.records import from_plain
 from meshsweep.spec.run import Run
-from meshsweep.spec.validation import ExistingPath, KeyProblem, Section, shown
+from meshsweep.spec.search_settings import Budget, GivenBudget
+from meshsweep.spec.validation import TRUSTED_PATHS, ExistingPath, KeyProblem, Section, shown
 
 
 def _find_model(given: Any, info: ValidationInfo) -> Model:
@@ -69,7 +71,9 @@ class DataSection(Section):
     """Writes the numbers of each step's samples to `samples.csv`."""
 
     @model_validator(mode="after")
-    def _readable(self) -> "DataSection":
+    def _readable(self, info: ValidationInfo) -> "DataSection":
+        if info.context is TRUSTED_PATHS:
+            return self
         if self.tokens and self.cifar10:
             raise KeyProblem("cifar10", "tokens is given too; keep one of them")
         try:
@@ -177,6 +181,18 @@ class Experiment(Section):
     """Of AdamW."""
     grad_clip: Positive = 1.0
     """The largest gradient norm."""
+    search: Literal["exhaustive", "guided"] = "exhaustive"
+    """`guided` runs only the layouts that could win, and learns from each."""
+    budget: GivenBudget = Budget()
+    """Of a guided search: runs for each model and GPU count, or a mapping of the keys below."""
+    longest: GivenLongest = None
+    """`seq_len`, `image_size` or `micro_batch_size`: finds the largest that fits. Or a mapping of the keys below."""
+    train_tokens: Count | None = None
+    """The tokens of the real training, for its days and GPU-hours at each GPU count."""
+    deadline_days: Positive | None = None
+    """With `train_tokens`, picks the cheapest GPU count that is done in time."""
+    dry_run: bool = False
+    """Makes a dry run of each run first, and skips those that fail it or cannot fit."""
     fallback: bool = True
     """After a run is out of device memory, tries the same global batch with less memory."""
     earlier_results: Several[ExistingPath] = ()
@@ -243,7 +259,22 @@ class Experiment(Section):
             raise KeyProblem(
                 "verify", f"{self.trainer} starts each layout from other weights, so they cannot be compared"
             )
+        self._check_strategy([family.reads_images for family in families])
         untimed = self._warmup_steps + self._profiled_steps
         if self.steps <= untimed:
             raise KeyProblem("steps", f"warm-up and profiling leave no step to time; give at least {untimed + 1}")
         return self
+
+    def _check_strategy(self, reads_images: list[bool]) -> None:
+        axis = self.longest.axis if self.longest else ""
+        problems = {
+            "budget": self.budget != Budget() and self.search != "guided" and "needs search: guided",
+            "search": bool(axis) and self.search == "guided" and "longest is given too; keep one of them",
+            "longest": (axis == "image_size" and not all(reads_images) and "only a model of images has an image_size")
+            or (axis == "seq_len" and any(reads_images) and "a ViT's sequence follows from its image; use image_size"),
+            "deadline_days": self.deadline_days and not self.train_tokens and "needs train_tokens",
+            "dry_run": self.dry_run and self.trainer != "native" and "only the built-in trainer can do this",
+        }
+        for key, problem in problems.items():
+            if problem:
+                raise KeyProblem(key, problem)

@@ -7,7 +7,9 @@ from typing import Any, Literal
 
 import yaml
 
+from meshsweep.errors import InputError
 from meshsweep.files import digest
+from meshsweep.spec.layer_grid import LayerGrid
 from meshsweep.spec.model import Dtype
 from meshsweep.spec.records import FORMAT_VERSION, check_format, from_plain, off_default
 from meshsweep.spec.run import Run
@@ -87,12 +89,14 @@ class Program:
 
 @dataclass(frozen=True)
 class Job:
-    """Exactly one of `training`, `network` and `matmul` is set."""
+    """Exactly one of the five kinds of work is set."""
 
     placement: Placement
     training: Training | None = None
     network: NetworkScan | None = None
     matmul: Matmul | None = None
+    layers: LayerGrid | None = None
+    prediction: str | None = None  # a hash of what is predicted; such a job times nothing and takes no device
     program: Program | None = None
     env: dict[str, str] = field(default_factory=dict)
     unset_env: tuple[str, ...] = ()
@@ -123,3 +127,15 @@ class Job:
         plain = yaml.safe_load(path.read_bytes())
         check_format(plain, path)
         return from_plain(Job, plain)
+
+
+def read_run(path: Path) -> Run:
+    try:
+        training = Job.read(path).training
+    except (yaml.YAMLError, TypeError, ValueError, AttributeError, RecursionError):
+        training = None
+    if not training:
+        raise InputError(
+            f"{path}: not the config.yaml of a training run; for a sweep's config, start with 'meshsweep plan'"
+        )
+    return training.run

@@ -26,10 +26,16 @@ NETWORK_COLUMNS: dict[str, type] = {
 }
 
 MATMUL_FILE = "matmul.csv"
-MATMUL_COLUMNS: dict[str, type] = {"dtype": str, "size": int, "time_us": float, "tflops": float}
+MATMUL_COLUMNS: dict[str, type] = {"dtype": str, "rank": int, "size": int, "time_us": float, "tflops": float}
 
 FINGERPRINTS_FILE = "fingerprints.csv"
 FINGERPRINT_COLUMNS: dict[str, type] = {"kind": str, "layer": str, "norm": float, "projection": float}
+
+MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries", "pipeline", "data", "other")
+DRY_RUN_COLUMNS = (
+    *("dry_run_memory_gib", *(f"dry_run_{kind}_gib" for kind in MEMORY_KINDS)),
+    *("dry_run_rank", "dry_run_flops", "dry_run_collectives", "dry_run_error"),
+)
 
 SAMPLES_FILE = "samples.csv"
 ENVIRONMENT_FILE = "environment.json"

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainSerializer, ValidationInfo
 
 from meshsweep.errors import InputError, suggestion
 from meshsweep.spec.axes import Count, Positive
 from meshsweep.spec.model import DTYPE_BYTES, Dtype
 from meshsweep.spec.tuning import Calibration, Tuning
-from meshsweep.spec.validation import Section, shown, validate
+from meshsweep.spec.validation import KeyProblem, Section, shown, validate
 from meshsweep.spec.yaml_file import read_mapping
 
 PRESETS = Path(__file__).parent / "systems"
@@ -102,3 +102,18 @@ def _find(name: str, folder: Path) -> Path:
         if path and path.is_file():
             return path
     raise InputError(f"{name} is no preset and no file; {suggestion(name, presets)}")
+
+
+def _load_system(given: Any, info: ValidationInfo) -> System:
+    try:
+        return load_system(given, info.context or Path())
+    except InputError as error:
+        key, _, message = str(error).partition(": ")
+        if isinstance(given, dict) and key.split(".")[0] in given:
+            raise KeyProblem(key, message) from None
+        raise ValueError(str(error)) from None
+
+
+GivenSystem = Annotated[
+    System, BeforeValidator(_load_system, json_schema_input_type=str | System), PlainSerializer(system_as_typed)
+]

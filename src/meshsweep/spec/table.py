@@ -46,6 +46,16 @@ def write_run_table(path: Path, rows: Sequence[Row]) -> None:
     write_atomic(path, to_csv(versioned(rows), run_table_columns(rows)))
 
 
+def append_rows(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
+    """A line that a kill left half written is dropped."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a+b") as stream:
+        stream.seek(0)
+        whole = stream.read().rfind(b"\n") + 1
+        stream.truncate(whole)
+        stream.write(to_csv(rows, columns, has_header=not whole).encode())
+
+
 def read_own_csv(path: Path, types: Mapping[str, type] = COLUMNS) -> list[Row]:
     """The rows of a file that meshsweep wrote, without their empty cells. A missing file has none."""
     try:

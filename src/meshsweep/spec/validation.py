@@ -32,7 +32,13 @@ class Section(BaseModel):
         return {key: value for key, value in given.items() if value is not None}
 
 
+# As the folder of a config that we wrote: a sweep must still open once its inputs are gone.
+TRUSTED_PATHS = Path("/trusted")
+
+
 def existing_path(given: str, info: ValidationInfo) -> str:
+    if info.context is TRUSTED_PATHS:
+        return given
     for path in (Path(given).expanduser(), (info.context or Path()) / given):
         if given and path.exists():
             return str(path.absolute())

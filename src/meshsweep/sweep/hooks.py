@@ -15,10 +15,12 @@ from snakemake.utils import update_config
 from meshsweep.errors import InputError
 from meshsweep.report.answer import closing_words
 from meshsweep.spec.config_files import DEFAULT_CONFIG, LoadedConfig, load_config, overrides_in
+from meshsweep.spec.table import read_own_csv
 from meshsweep.sweep.invocation import Invocation
 from meshsweep.sweep.setting import settle
 from meshsweep.sweep.supervisor import say
 from meshsweep.sweep.sweep import Sweep
+from meshsweep.sweep.targets import Target, Targets
 
 BAD_INPUT = 2
 
@@ -54,21 +56,27 @@ def _scheduler(workflow: Any) -> str:
     return str(getattr(given, "raw", given) or "local")
 
 
-def open_sweep(workflow: Any, config: Mapping[str, Any]) -> Sweep:
+def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets]:
     with _one_message():
         loaded = _load(workflow, config)
         invocation = Invocation(settle(loaded, _scheduler(workflow)))
         with loaded.blamed():
-            return Sweep(invocation)
+            return Sweep(invocation), Targets(invocation)
 
 
-def on_start(workflow: Any, sweep: Sweep) -> None:
+def health(targets: Targets) -> Target:
+    with _one_message():
+        return targets.get("health")
+
+
+def on_start(workflow: Any, sweep: Sweep, targets: Targets) -> None:
     invocation = sweep.invocation
     with _one_message():
         is_remote = workflow.executor_plugin.common_settings.non_local_exec
         if is_remote != (invocation.setting.backend.name != "local"):
             raise InputError("the executor and the scheduler disagree; use one of the profiles in profiles/ as it is")
-        invocation.check(sweep.pending.values())
+        for pending in (sweep.pending, *(target.pending for target in targets.planned())):
+            invocation.check(pending.values())
         invocation.start()
 
     def stop(number: int, frame: object) -> None:
@@ -81,10 +89,15 @@ def on_start(workflow: Any, sweep: Sweep) -> None:
     invocation.supervisor.on_error = lambda: signal.pthread_kill(main_thread, signal.SIGINT)
 
 
-def on_success(sweep: Sweep) -> None:
+def on_success(sweep: Sweep, targets: Targets) -> None:
     sweep.invocation.supervisor.stop()
-    if sweep.tree.report.exists() and sweep.round_file(1).exists():
-        print(closing_words(sweep.rows(), sweep.tree.report), flush=True)
+    tree = sweep.tree
+    if targets.has_health:
+        return
+    if tree.report.exists() and sweep.config.experiments and sweep.round_file(1).exists():
+        print(closing_words(read_own_csv(tree.summary), tree.report), flush=True)
+    elif tree.report.exists():
+        print(f"Report: {tree.report}", flush=True)
 
 
 def on_error(sweep: Sweep) -> None:

@@ -3,10 +3,15 @@
 import atexit
 import threading
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
-from meshsweep.launch.attempt import Attempt
+import yaml
+
+from meshsweep.files import write_atomic
+from meshsweep.launch.attempt import Attempt, read_attempt, write_attempt
 from meshsweep.launch.launcher import Launcher, Task
+from meshsweep.spec.status import Verdict
 from meshsweep.sweep.lock import wait_for_lock
 from meshsweep.sweep.setting import Setting
 from meshsweep.sweep.staging import Staging
@@ -24,9 +29,11 @@ class Invocation:
         self._launcher = Launcher(
             setting.backend, setting.site, self.config.system.gpus_per_node or 0, self.tree.private
         )
-        self._staging = Staging(self._launcher, self.config.retry)
+        self._staging = Staging(self._launcher, self.config)
         self.proofs = self._staging.proofs
         self.supervisor = Supervisor(self.tree, self._launcher, self.proofs)
+        # Its paths are absolute, and its models and system are written out.
+        self.typed_config = self.config.model_dump(mode="json", exclude={"retry", "results"}, exclude_none=True)
         self._starting = threading.Lock()
         self._has_started = False
 
@@ -52,10 +59,19 @@ class Invocation:
 
     def stage(self, tasks: list[Task]) -> None:
         self.start()
+        write_atomic(self.tree.config, yaml.safe_dump(self.typed_config, sort_keys=False))
+        if tasks:
+            self.tree.update_state(scheduler=self.setting.backend.name)
         for count, task in enumerate(tasks, 1):
             self._staging.stage(task)
             if count % _PROGRESS_EVERY == 0:
                 say(f"wrote the configs of {count:,} of {len(tasks):,} jobs")
+
+    def skip(self, task: Task, reason: str) -> None:
+        """For a job that is staged."""
+        attempt = read_attempt(task.folder)
+        if attempt and not attempt.token:
+            write_attempt(task.folder, replace(attempt, verdict=Verdict("skipped", evidence=reason), is_final=True))
 
     def run(self, folder: Path) -> bool:
         self.start()

@@ -1,11 +1,14 @@
 """A config, settled against the place where it is to run."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from meshsweep.errors import InputError
+from meshsweep.files import read_text
 from meshsweep.launch.backend import Backend
 from meshsweep.launch.places import open_backend
 from meshsweep.launch.site import Site
+from meshsweep.spec.cluster import Cluster
 from meshsweep.spec.config import Config
 from meshsweep.spec.config_files import LoadedConfig
 from meshsweep.spec.experiment import Experiment
@@ -24,13 +27,26 @@ class Setting:
 
 
 def settle(loaded: LoadedConfig, scheduler: str) -> Setting:
-    config = loaded.config
+    with loaded.blamed():
+        config = loaded.config.model_copy(update={"cluster": _with_excluded_nodes(loaded.config.cluster)})
     tree, backend = Tree(config.results_folder), open_backend(scheduler, config.cluster)
     with loaded.blamed():
         experiments = {name: _with_checked_options(name, own, loaded) for name, own in config.experiments.items()}
         site = backend.find_site()
         system = _settled_system(config.system, site, scheduler, tree)
     return Setting(config.model_copy(update={"system": system, "experiments": experiments}), tree, backend, site)
+
+
+def _with_excluded_nodes(cluster: Cluster) -> Cluster:
+    if not cluster.exclude_file:
+        return cluster
+    lines = read_text(Path(cluster.exclude_file), limit_mib=4).splitlines()
+    nodes = [node for line in lines for node in line.partition("#")[0].split()]
+    try:
+        listed = validate(Cluster, {"exclude": nodes}).exclude
+    except InputError as error:
+        raise InputError(f"{cluster.exclude_file}: {error}") from None
+    return cluster.model_copy(update={"exclude": tuple(dict.fromkeys(cluster.exclude + listed))})
 
 
 def _with_checked_options(name: str, experiment: Experiment, loaded: LoadedConfig) -> Experiment:

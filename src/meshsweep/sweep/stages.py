@@ -11,7 +11,6 @@ from meshsweep.spec.table import read_own_csv, to_csv, write_run_table
 from meshsweep.sweep.outcome import standing
 from meshsweep.sweep.summary import at_gpu_count
 from meshsweep.sweep.sweep import Sweep
-from meshsweep.sweep.tree import Tree
 
 
 def collect_network(sweep: Sweep, gpus: int) -> str:
@@ -51,9 +50,9 @@ def summarize_all(sweep: Sweep) -> str:
     return f"{len(sweep.rows())} rows"
 
 
-def write_report(tree: Tree) -> str:
+def write_report(sweep: Sweep) -> str:
     # matplotlib takes a second to load, which a dry run should not pay.
     from meshsweep.report.of_sweep import write_sweep_report
 
-    write_sweep_report(tree)
-    return str(tree.report)
+    write_sweep_report(sweep.tree, sweep.config)
+    return str(sweep.tree.report)

@@ -1,17 +1,18 @@
 """Deciding which jobs need running, and preparing their folders."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 
 from meshsweep.launch.attempt import STATUS_FILE, VERDICT_FILE, Attempt, read_attempt
 from meshsweep.launch.dispatcher import stage_afresh
 from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.plan.pruning import MemoryProofs
+from meshsweep.spec.config import Config
 
 
 class Staging:
-    def __init__(self, launcher: Launcher, retry: Collection[str]) -> None:
+    def __init__(self, launcher: Launcher, config: Config) -> None:
         self._launcher = launcher
-        self._retry = retry
+        self._config, self._retry = config, config.retry
         self.proofs = MemoryProofs()
 
     def unfinished(self, tasks: Iterable[Task]) -> list[Task]:
@@ -37,8 +38,14 @@ class Staging:
             or ("failed" in self._retry and cause not in ("", "device_oom"))
         ):
             return False
-        if status == "skipped" and not (task.job.training and self.proofs.against(task.job.training.run)):
-            return False
+        if status == "skipped" and task.job.training:
+            # A run stays skipped only as long as the reason holds.
+            run = task.job.training.run
+            is_dry = self._config.experiments[run.experiment].dry_run and attempt.verdict.evidence.startswith(
+                "its dry run"
+            )
+            if not (is_dry or self.proofs.against(run)):
+                return False
         return (task.folder / STATUS_FILE).exists()
 
     def stage(self, task: Task) -> None:

@@ -1,6 +1,6 @@
 """The run table of a sweep, finished or not."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from meshsweep.spec.config import Config
 from meshsweep.spec.run import Row, Run
@@ -20,10 +20,17 @@ def collect(tree: Tree, config: Config, planned: Mapping[Run, Row]) -> dict[Run,
     return results
 
 
-def summary_rows(tree: Tree) -> list[Row]:
-    """By experiment and GPU count, the fastest first."""
+def results_of(tree: Tree) -> dict[Run, Row]:
+    return collect(tree, tree.read_config(), read_planned(tree.plan))
+
+
+def summary_rows(tree: Tree, earlier: Sequence[tuple[Run, Row]] = ()) -> list[Row]:
+    """By experiment and GPU count, the fastest first. It also writes what follows from them."""
+    # Fitting needs scipy, which a dry run of the workflow should not wait for.
+    from meshsweep.sweep.conclusions import conclude
+
     config = tree.read_config()
-    rows = list(collect(tree, config, read_planned(tree.plan)).values())
+    rows = list(conclude(tree, config, results_of(tree), earlier).values())
     place = {name: index for index, name in enumerate(config.experiments)}
     return sorted(rows, key=lambda row: (place[row["experiment"]], row["gpus"], -(row.get("tok/s/gpu") or 0)))
 

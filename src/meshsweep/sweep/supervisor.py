@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
 from meshsweep.errors import InputError
 from meshsweep.files import digest
@@ -72,6 +73,11 @@ class Supervisor:
             self._changed.wait_for(lambda: ticket(folder) in self._ended or self._has_stopped)
         return ticket(folder) in self._ended
 
+    def fail(self, error: InputError) -> NoReturn:
+        """For a light rule: the workflow ends with this error's message."""
+        self.error = error
+        raise error
+
     def ask_to_stop(self) -> None:
         self._stopping = True
 
@@ -99,11 +105,12 @@ class Supervisor:
                 news.clear()
         except Exception as error:
             self.error = error
+        has_failed_itself = bool(self.error) and not self._stopping
         try:
             with contextlib.suppress(InputError):
                 dispatcher.shut_down()
         finally:
-            if self.error:
+            if has_failed_itself:
                 self.on_error()
             with self._changed:
                 self._has_stopped = True

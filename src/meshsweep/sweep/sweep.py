@@ -5,25 +5,25 @@ import shutil
 import threading
 import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
-import yaml
-
 import meshsweep
-from meshsweep.files import digest, write_atomic, write_json
+from meshsweep.files import digest
 from meshsweep.launch.attempt import VERDICT_FILE, read_attempt
 from meshsweep.launch.launcher import Task
 from meshsweep.parse.trace_ranks import PROFILE_FILE
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.plan.rounds import next_round
-from meshsweep.spec.records import FORMAT_VERSION
+from meshsweep.spec.measurements import ATTEMPT_FILE
 from meshsweep.spec.run import Row, Run
-from meshsweep.spec.system import system_as_typed
 from meshsweep.spec.table import write_run_table
+from meshsweep.sweep.dry_runs import objection
 from meshsweep.sweep.earlier import Earlier
 from meshsweep.sweep.invocation import Invocation
 from meshsweep.sweep.nccl_tests import saved_rows
 from meshsweep.sweep.summary import collect, summary_rows
+from meshsweep.sweep.supervisor import say
 from meshsweep.sweep.tree import read_planned
 
 
@@ -38,12 +38,10 @@ class Sweep:
         self.config, self.tree = invocation.config, invocation.tree
         self.candidates = find_candidates(self.config)
         self.gpu_counts = list(dict.fromkeys((run.experiment, run.layout.gpus) for run in self.candidates.runs))
-        self._saved_config = self.config.model_dump(mode="json", exclude={"retry", "results"}, exclude_none=True)
-        self._saved_config["system"] = system_as_typed(self.config.system)
         self._earlier = Earlier(self.config)
         self.saved_network = saved_rows(self.config.network_bench.saved)
         borrowed = [list(self._earlier.results.values()), list(self.saved_network.values())]
-        self._digest = digest([meshsweep.__version__, self._saved_config, borrowed], 16)
+        self._digest = digest([meshsweep.__version__, invocation.typed_config, borrowed], 16)
         self._task = functools.cache(invocation.tasks.training)
         self._summarizing = threading.Lock()
         self._rows: list[Row] | None = None
@@ -51,12 +49,12 @@ class Sweep:
         self.benches = self._benches()
         state = self.tree.read_state()
         self._rounds_folder = self.tree.private / state.get("rounds", "none")
-        self.is_finished = state.get("digest") == self._digest and self._is_finished()
+        self.is_finished = not self.config.experiments or (state.get("digest") == self._digest and self._is_finished())
         self._first: dict[Run, Row] = {}
         self.pending: dict[Path, Task] = {}
         if not self.is_finished:
             self._rounds_folder = self.tree.private / f"rounds-{uuid.uuid4().hex[:8]}"
-            self._first = self._next_round({}) | self._measured_outside_limit()
+            self._first = self._first_round()
             tasks = invocation.unfinished([*self.benches, *self._tasks(self._first)])
             self.pending = {task.folder: task for task in tasks}
 
@@ -78,14 +76,36 @@ class Sweep:
         return [self._task(run) for run, row in runs.items() if "status" not in row]
 
     def _next_round(self, results: Mapping[Run, Row]) -> dict[Run, Row]:
-        chosen = next_round(self.config, self.candidates.runs, results)
-        for run in chosen:
-            # A measurement of our own is better than an imported one.
-            if (result := self._earlier.result_of(run)) and self.invocation.unfinished([self._task(run)]):
-                chosen[run] |= result
-                if result["status"] == "oom":
-                    self.invocation.proofs.add(run)
+        chosen = next_round(self.config, self.candidates.runs, results, list(self._earlier.results.items()))
+        for run in (run for run, row in chosen.items() if "status" not in row):
+            chosen[run] |= self._in_place_of(run, is_checking=bool(results))
         return chosen
+
+    def _in_place_of(self, run: Run, is_checking: bool) -> Row:
+        """An imported result, or the objection of a dry run. A measurement of our own is better than either."""
+        found = self._earlier.result_of(run)
+        wants_check = is_checking and self.config.experiments[run.experiment].dry_run
+        if not (found or wants_check) or not self.invocation.unfinished([self._task(run)]):
+            return {}
+        if found.get("status") == "oom":
+            self.invocation.proofs.add(run)
+        if not found:
+            say(f"dry run of {run.folder}")
+        return found or objection(run, self.config.system, self.tree.private / "dry_runs")
+
+    def _first_round(self) -> dict[Run, Row]:
+        """A guided search goes on from the runs that it has begun, and from the imported ones."""
+        begun: dict[Run, Row] = {}
+        for name in (name for name, experiment in self.config.experiments.items() if experiment.search == "guided"):
+            folders = {path.parent.name for path in (self.tree.root / name).glob(f"*/*/{ATTEMPT_FILE}")}
+            own = [run for run in self.candidates.runs if run.experiment == name]
+            for run in [*own, *(replace(run, repeat=1) for run in own if run.name in folders)]:
+                attempt = read_attempt(self.tree.root / run.folder) if run.name in folders else None
+                if (attempt and attempt.key == self._task(run).job.key) or self._earlier.result_of(run):
+                    begun[run] = self._in_place_of(run, is_checking=False)
+        resumed = {run.experiment for run in begun}
+        fresh = {run: row for run, row in self._next_round({}).items() if run.experiment not in resumed}
+        return fresh | begun | self._measured_outside_limit()
 
     def _is_finished(self) -> bool:
         rounds = [self.round(number) for number in range(len(list(self._rounds_folder.glob("round_*.csv"))))]
@@ -121,15 +141,17 @@ class Sweep:
 
     def write_first_round(self) -> str:
         self.invocation.stage(list(self.pending.values()))
+        for run, row in self._first.items():
+            # The first round is planned before any work may be done, so its dry runs end in verdicts.
+            is_due = "status" not in row and self._task(run).folder in self.pending
+            if is_due and (found := self._in_place_of(run, is_checking=True)):
+                self.invocation.skip(self._task(run), found["evidence"])
         for folder in self.tree.private.glob("rounds-*"):
             if folder != self._rounds_folder:
                 shutil.rmtree(folder)
         first = self._with_run_columns(self.round(0))
-        write_atomic(self.tree.config, yaml.safe_dump(self._saved_config, sort_keys=False))
         write_run_table(self.tree.plan, list(first.values()))
-        state = {"digest": self._digest, "rounds": self._rounds_folder.name}
-        scheduler = self.invocation.setting.backend.name if self.pending else self.tree.read_state().get("scheduler")
-        write_json(self.tree.state, {"format_version": FORMAT_VERSION, **state, "scheduler": scheduler or "local"})
+        self.tree.update_state(digest=self._digest, rounds=self._rounds_folder.name)
         write_run_table(self.round_file(0), list(first.values()))
         return f"{len(first)} runs; {len(self.pending)} jobs to do"
 
@@ -144,11 +166,16 @@ class Sweep:
         return f"{len(chosen)} runs; {len(tasks)} jobs to do"
 
     def _with_run_columns(self, runs: Mapping[Run, Row]) -> dict[Run, Row]:
-        return {run: row | run.to_row() | {"system": self.config.system.name} for run, row in runs.items()}
+        # A run that only probes what fits competes with no other.
+        axes = {name: own.longest and own.longest.axis for name, own in self.config.experiments.items()}
+        system = self.config.system.name
+        return {
+            run: row | run.to_row() | {"system": system, "probes": axes[run.experiment]} for run, row in runs.items()
+        }
 
     def rows(self) -> list[Row]:
         """The summary, once the last round is over."""
         with self._summarizing:
             if self._rows is None:
-                self._rows = summary_rows(self.tree)
+                self._rows = summary_rows(self.tree, list(self._earlier.results.items()))
             return self._rows

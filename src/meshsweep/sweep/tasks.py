@@ -42,23 +42,23 @@ class Tasks:
             **work,
         )
 
-    def _task(self, folder: Path, job: Job, **hooks: Any) -> Task:
+    def task(self, folder: Path, job: Job, **hooks: Any) -> Task:
         return Task(folder, job, wall_s(job, self._config.system), **hooks)
 
     def training(self, run: Run) -> Task:
         training = self._config.experiments[run.experiment].training(run)
         job, folder = self.job(run.layout.gpus, training=training), self._tree.root / run.folder
         program = functools.partial(find_trainer(run.trainer).program, training, job.placement)
-        return self._task(folder, job, program=program, harvest=functools.partial(harvest_training, folder, training))
+        return self.task(folder, job, program=program, harvest=functools.partial(harvest_training, folder, training))
 
     def network(self, gpus: int) -> Task:
         assert self._config.system.device != "auto"
         scan = self._config.network_bench.scan(self._config.system.device)
         job, folder = self.job(gpus, network=scan), self._tree.network_job(gpus)
         program = functools.partial(nccl_tests.program, scan, job.placement)
-        return self._task(
+        return self.task(
             folder, job, program=program, harvest=functools.partial(nccl_tests.harvest, folder, job.placement)
         )
 
     def matmul(self, dtype: Dtype) -> Task:
-        return self._task(self._tree.matmul_job(dtype), self.job(1, matmul=Matmul(dtype)))
+        return self.task(self._tree.matmul_job(dtype), self.job(1, matmul=Matmul(dtype)))

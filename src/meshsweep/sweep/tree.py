@@ -1,17 +1,21 @@
 """Where things lie in a results folder."""
 
 import json
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 import yaml
 
 from meshsweep.errors import InputError
+from meshsweep.files import write_json
 from meshsweep.spec.config import Config
-from meshsweep.spec.records import check_format
+from meshsweep.spec.records import FORMAT_VERSION, check_format
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.table import read_own_csv
-from meshsweep.spec.validation import validate
+from meshsweep.spec.validation import TRUSTED_PATHS, validate
+
+_STATE_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,18 @@ class Tree:
         return self.root / "node_faults.csv"
 
     @property
+    def fitted_system(self) -> Path:
+        return self.root / "fitted_system.yaml"
+
+    @property
+    def recommendations(self) -> Path:
+        return self.root / "recommendations.csv"
+
+    @property
+    def health(self) -> Path:
+        return self.root / "health"
+
+    @property
     def private(self) -> Path:
         return self.root / ".workflow"
 
@@ -71,6 +87,15 @@ class Tree:
     def matmul_job(self, dtype: str) -> Path:
         return self.root / "device_bench" / f"matmul_{dtype}"
 
+    def limits(self, experiment: str) -> Path:
+        return self.root / experiment / "longest.csv"
+
+    def layer_costs(self, name: str) -> Path:
+        return self.root / "layer_costs" / name
+
+    def study(self, name: str) -> Path:
+        return self.root / "studies" / name
+
     def job_folders(self) -> list[Path]:
         """Every folder with an attempt, whether or not the plan still holds it."""
         records = (record for pattern in ("*/*", "*/*/*") for record in self.root.glob(f"{pattern}/attempt.json"))
@@ -84,11 +109,17 @@ class Tree:
         check_format(state, self.state)
         return state
 
+    def update_state(self, **values: str) -> None:
+        with _STATE_LOCK:
+            write_json(self.state, self.read_state() | values | {"format_version": FORMAT_VERSION})
+
     def read_config(self) -> Config:
         if not self.config.exists():
             raise InputError(f"{self.root}: no sweep has been planned here; name its results folder")
         try:
-            return validate(Config, yaml.safe_load(self.config.read_bytes()) | {"results": str(self.root)})
+            return validate(
+                Config, yaml.safe_load(self.config.read_bytes()) | {"results": str(self.root)}, TRUSTED_PATHS
+            )
         except InputError as error:
             raise InputError(f"{self.config}: {error}") from None
 

@@ -47,12 +47,16 @@ class Device:
         with torch.compiler.set_stance("force_eager"), self._memory:
             yield
 
-    @contextlib.contextmanager
-    def not_counting_memory(self) -> Iterator[None]:
-        yield
-
     def peak_memory_bytes(self) -> int:
         return self._memory.peak_bytes
+
+    def live_memory_bytes(self) -> int:
+        return self._memory.live_bytes
+
+    def restart_peak(self) -> int:
+        """Gives the bytes that are live now."""
+        self._memory.peak_bytes = self._memory.live_bytes
+        return self.live_memory_bytes()
 
     def capacity_gib(self) -> float | None:
         return self._memory.limit_bytes and self._memory.limit_bytes / GIB
@@ -78,13 +82,15 @@ class Gpu(Device):
     def counting_memory(self) -> Iterator[None]:
         yield
 
-    @contextlib.contextmanager
-    def not_counting_memory(self) -> Iterator[None]:
-        yield
-        torch.cuda.reset_peak_memory_stats(self.torch_device)
-
     def peak_memory_bytes(self) -> int:
         return torch.cuda.max_memory_allocated(self.torch_device)
+
+    def live_memory_bytes(self) -> int:
+        return torch.cuda.memory_allocated(self.torch_device)
+
+    def restart_peak(self) -> int:
+        torch.cuda.reset_peak_memory_stats(self.torch_device)
+        return self.live_memory_bytes()
 
     def capacity_gib(self) -> float:
         return float(torch.cuda.get_device_properties(self.torch_device).total_memory / GIB)

@@ -32,7 +32,12 @@ class TensorMemory(TorchDispatchMode):
             return NotImplemented
         result = func(*args, **(kwargs or {}))
         for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
-            if type(tensor) in self.counted_types and tensor.is_cpu:
+            # A view of an unknown storage looks into a kernel's scratch space, such as gloo's.
+            if (
+                type(tensor) in self.counted_types
+                and tensor.is_cpu
+                and (not func.is_view or id(tensor.untyped_storage()) in self.sizes)
+            ):
                 self._count(tensor.untyped_storage())
         self.on_operator(func, args, kwargs or {}, result)
         return result

@@ -19,7 +19,8 @@ _LONGEST_DOT = 2**30
 class Optimizer:
     """`targets` is the number of terms in the loss's mean."""
 
-    def __init__(self, buckets: Sequence[Bucket], training: Training, targets: int) -> None:
+    def __init__(self, buckets: Sequence[Bucket], training: Training, targets: int, spans_ranks: bool = True) -> None:
+        self._spans_ranks = spans_ranks and dist.get_world_size() > 1
         self._buckets = buckets
         self._grad_clip = training.grad_clip
         self._may_overflow = training.run.dtype == "fp16"
@@ -46,7 +47,7 @@ class Optimizer:
             for piece in bucket.gradient.split(_LONGEST_DOT)
         ]
         square = torch.stack(squares).sum()
-        if dist.get_world_size() > 1:
+        if self._spans_ranks:
             dist.all_reduce(square)
         norm = square.sqrt() / self.loss_scale
         # The fused kernel divides gradients by the one and skips the step on the other, as it does for GradScaler.

@@ -16,7 +16,7 @@ from meshsweep.worker.environment import place, record_environment
 
 def task_of(job: Job) -> Callable[[Job, Device], None]:
     # Imported on demand, because the trainer's parts of torch take seconds to load.
-    name = "train" if job.training else "network" if job.network else "matmul"
+    name = "train" if job.training else "network" if job.network else "layers" if job.layers else "matmul"
     task: Callable[[Job, Device], None] = importlib.import_module(f"meshsweep.worker.{name}").measure
     return task
 

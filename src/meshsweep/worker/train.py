@@ -42,8 +42,9 @@ def measure(job: Job, device: Device) -> None:
     with device.counting_memory():
         trainer = Trainer(training, mesh, device.torch_device)
     if training.records_layers:
-        with device.not_counting_memory(), recording_fingerprints(trainer, training.run):
+        with recording_fingerprints(trainer, training.run):
             trainer.compute_gradients(trainer.batches.for_step(1))
+        device.restart_peak()
     with device.counting_memory():
         train("warmup")
     if training.run.layout.compile:

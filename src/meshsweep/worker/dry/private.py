@@ -35,7 +35,8 @@ def group_size(argument: Any) -> int | None:
 
 
 def size_of_named_group(name: Any) -> int:
-    return (dist.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name).size()
+    resolve: Any = dist.distributed_c10d._resolve_process_group
+    return (resolve(name) if isinstance(name, str) else name).size()
 
 
 @contextlib.contextmanager

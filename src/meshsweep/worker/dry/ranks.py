@@ -6,15 +6,12 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 from meshsweep.files import GIB
+from meshsweep.spec.measurements import MEMORY_KINDS
 from meshsweep.spec.run import Row, Run
 from meshsweep.worker.dry import private
-from meshsweep.worker.dry.step import MEMORY_KINDS, StepTally, shortened, tally_step
+from meshsweep.worker.dry.step import StepTally, shortened, tally_step
 from meshsweep.worker.parallel.mesh import Mesh
 
-DRY_RUN_COLUMNS = (
-    *("dry_run_memory_gib", *(f"dry_run_{kind}_gib" for kind in MEMORY_KINDS)),
-    *("dry_run_rank", "dry_run_flops", "dry_run_collectives", "dry_run_error"),
-)
 # Each takes about 300 MB.
 _MAX_PROCESSES = 2
 
@@ -68,5 +65,7 @@ def dry_run(run: Run) -> Row:
         **{f"dry_run_{kind}_gib": worst.memory_bytes[kind] / GIB for kind in MEMORY_KINDS},
         "dry_run_rank": rank,
         "dry_run_flops": worst.flops,
-        "dry_run_collectives": "; ".join(f"{count} x {name} of {size} bytes on {ranks} ranks" for (name, ranks, size), count in calls),
+        "dry_run_collectives": "; ".join(
+            f"{count} x {name} of {size} bytes on {ranks} ranks" for (name, ranks, size), count in calls
+        ),
     }

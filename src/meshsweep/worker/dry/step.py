@@ -13,8 +13,6 @@ from meshsweep.worker.dry.tally import Tally
 from meshsweep.worker.parallel.mesh import Mesh
 from meshsweep.worker.trainer import Trainer
 
-MEMORY_KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries", "pipeline", "data", "other")
-
 
 @dataclass(frozen=True)
 class StepTally:
@@ -77,7 +75,9 @@ def _reductions_of_a_step(tally: Tally, trainer: Trainer, run: Run) -> Counter[t
         function()
         once.update(tally.collectives - before)
 
-    owners = [(bucket, "finish_reducing") for bucket in trainer.buckets] + [(tie, "sum_gradients") for tie in trainer.ties]
+    owners = [(bucket, "finish_reducing") for bucket in trainer.buckets] + [
+        (tie, "sum_gradients") for tie in trainer.ties
+    ]
     owners += [(bucket, "reduce") for bucket in trainer.buckets if run.layout.zero_stage < 2]
     for owner, method in owners:
         setattr(owner, method, functools.partial(counted, getattr(owner, method)))

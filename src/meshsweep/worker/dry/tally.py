@@ -61,7 +61,9 @@ class Tally(TensorMemory):
             self.flops += 2 * products * math.prod(args[first].shape) * args[first + 1].shape[2]
         elif packet in flop_registry:
             self.flops += flop_registry[packet](*args, **kwargs, out_val=result)
-        elif "c10d" in func.namespace and (kind := next((ours for part, ours in _COLLECTIVES.items() if part in name), "")):
+        elif "c10d" in func.namespace and (
+            kind := next((ours for part, ours in _COLLECTIVES.items() if part in name), "")
+        ):
             ranks = next(filter(None, map(private.group_size, args)), None) or private.size_of_named_group(args[-1])
             # As nccl-tests counts: the larger of what goes in and what comes out.
             size_bytes = max(leaf.nbytes for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor))

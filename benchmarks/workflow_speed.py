@@ -1,0 +1,82 @@
+"""What the workflow itself costs: the demo, planning, a dry run of Snakemake, a SLURM job and the report."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import yaml
+from shared import ROOT, data, example, run, show, sweep, under
+
+from meshsweep.launch.attempt import read_exit
+from meshsweep.launch.rehearsal import RehearsalCluster, missing_programs
+
+LARGE = {
+    "system": "h100-sxm",
+    "experiments": {
+        "large": {
+            "model": "playbook-8B",
+            "nnodes": [1, 2, 4, 8, 16],
+            "seq_len": [1024, 2048, 4096, 8192],
+            "limit": 10_000,
+        }
+        | {"global_batch_size": [256, 512], "zero_stage": [0, 1], "recompute": ["none", "full"]}
+    },
+}
+
+
+def planning(folder):
+    under("meshsweep --help", min(run("meshsweep", "--help")[0] for _ in range(3)), 0.5, "s")
+    (folder / "large.yaml").write_text(yaml.safe_dump(LARGE))
+    under(
+        "planning 10,000 runs",
+        run("meshsweep", "plan", "--configfile", "large.yaml", "-o", "plan.csv", cwd=folder)[0],
+        3,
+        "s",
+    )
+    assert len((folder / "plan.csv").read_text().splitlines()) == 10_001
+    under(
+        "snakemake -n, listing them",
+        run("meshsweep", "run", "-n", "--configfile", "large.yaml", cwd=folder)[1],
+        60,
+        "CPU-s",
+    )
+
+
+def demo(folder):
+    (wall_s, _, _), rows = sweep(folder, example("config.yaml"))
+    under(f"the demo, {len(rows)} runs", wall_s, 180, "s")
+
+
+def slurm(folder):
+    if missing_programs():
+        return show("SLURM", "skipped: not installed")
+    cluster = RehearsalCluster(folder / "cluster")
+    cluster.start()
+    try:
+        experiment = {"model": "llama-tiny", "gpus": 1, "seq_len": 32, "global_batch_size": 1, "steps": 3}
+        config = {"system": {"device": "cpu", "peak_tflops": 1}, "experiments": {"one": experiment}}
+        (wall_s, _, _), _ = sweep(
+            folder, config, "--profile", ROOT / "profiles/slurm", env=os.environ | {"SLURM_CONF": str(cluster.conf)}
+        )
+    finally:
+        cluster.stop()
+    noted = read_exit(next(folder.glob("results/one/1_GPUS/dp*")))
+    under(
+        "a one-job sweep on an idle SLURM, beyond the job's own time",
+        wall_s - noted.ended_at + noted.started_at,
+        30,
+        "s",
+    )
+
+
+def report(folder):
+    header, *lines = data("runs/playbook-h100.csv").read_text().splitlines()
+    rows = [f"copy-{index // len(lines)}-{lines[index % len(lines)]}" for index in range(10_000)]
+    (folder / "runs.csv").write_text("\n".join([header, *rows, ""]))
+    under("a report of 10,000 runs", run("meshsweep", "report", "runs.csv", "-o", "page.html", cwd=folder)[0], 20, "s")
+    under("its page", (folder / "page.html").stat().st_size / 1e6, 10, "MB")
+
+
+for part in (planning, demo, slurm, report):
+    with tempfile.TemporaryDirectory() as scratch:
+        part(Path(scratch))

@@ -1,0 +1,14 @@
+# The B200 of NERSC's transformer performance study. These are that study's figures, not all a datasheet's.
+format_version: 1
+device: cuda
+gpus_per_node: 8
+memory_gib: 178.8 # 192 GB
+peak_tflops: {fp16: 2500}
+memory_bandwidth_gbs: 8000
+fast_link_gbs: 900
+slow_link_gbs: 100
+tuning: # it has ideal links, and counts no memory but tensors
+  slow_link_decay: 0
+  reserved_gib: 0
+  fragmentation: 0
+  crowding_slowdown: 1.0e-9

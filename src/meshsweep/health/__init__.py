@@ -1,0 +1,1 @@
+"""Finding slow devices and nodes, against their peers."""

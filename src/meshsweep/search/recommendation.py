@@ -1,0 +1,105 @@
+"""The answer for each model and GPU count, and the trade between GPU counts."""
+
+import math
+from collections.abc import Hashable, Mapping
+
+from scipy.special import ndtr
+
+from meshsweep.predict.evidence import Evidence
+from meshsweep.report.answer import Contest, caveat, contests, layout_words, noise
+from meshsweep.search.belief import Belief
+from meshsweep.search.choice import WINNING_MARGIN, prospects
+from meshsweep.search.guided import contest_of, gpu_hours_of
+from meshsweep.spec.config import Config
+from meshsweep.spec.run import Row, Run
+from meshsweep.trainers import find_trainer
+
+RECOMMENDATION_COLUMNS: dict[str, type] = {
+    **{"experiment": str, "model": str, "seq_len": int, "global_batch_size": int, "gpus": int},
+    **{"run_name": str, "layout": str, "tok/s/gpu": float, "origin": str, "confidence_pct": float, "runners_up": str},
+    **{"runs_spent": int, "runs_untried": int, "gpu_hours_spent": float, "gpu_hours_saved": float},
+    **{"days_to_train": float, "gpu_hours_to_train": float, "meets_deadline": bool, "is_cheapest": bool, "config": str},
+}
+_RIVALS = 10
+
+
+def _is_untried(row: Row) -> bool:
+    return row.get("status") == "skipped" and "attempts" not in row
+
+
+def _chance_against_measured(contest: Contest) -> float:
+    best, *others = contest.ranking[:_RIVALS]
+    # A difference of the noise's size is taken for two standard deviations.
+    leads = (
+        (math.log(best["tok/s/gpu"] / row["tok/s/gpu"]) + WINNING_MARGIN) / (noise(best, row) / 2) for row in others
+    )
+    return math.prod(float(ndtr(lead)) for lead in leads)
+
+
+def recommendations(config: Config, results: Mapping[Run, Row], evidence: Evidence) -> list[Row]:
+    """`confidence_pct` is the chance that no candidate, measured or not, is over 2% faster. It errs on the low side."""
+    untried = [run for run, row in results.items() if _is_untried(row)]
+    rivals = prospects(Belief(config.system, evidence), evidence, untried, contest_of, _RIVALS) if untried else {}
+    groups: dict[Hashable, dict[Run, Row]] = {}
+    for run, row in results.items():
+        if not config.experiments[run.experiment].longest:
+            groups.setdefault(contest_of(run), {})[run] = row
+    rows = []
+    for key, own in groups.items():
+        contest = contests(own.values())[0]
+        if contest.best:
+            chance = _chance_against_measured(contest) * math.prod(
+                1 - rival.chance_of_winning for rival in rivals.get(key, [])
+            )
+            # A run that failed for another reason than memory might have won.
+            is_complete = all(row["status"] in ("completed", "oom", "skipped") for row in own.values())
+            rows.append(_row(config, contest, own) | {"confidence_pct": round(100 * chance) if is_complete else None})
+    _mark_cheapest(rows)
+    return rows
+
+
+def _row(config: Config, contest: Contest, own: Mapping[Run, Row]) -> Row:
+    best = contest.ranking[0]
+    run = next(run for run in own if run.name == best["run_name"])
+    experiment = config.experiments[run.experiment]
+    untried = {other: row for other, row in own.items() if _is_untried(row)}
+    spent = [row for row in own.values() if row.get("attempts")]
+    files = () if best.get("imported") else find_trainer(run.trainer).config_files
+    saved = (
+        gpu_hours_of(
+            other,
+            row.get("predicted_step_time_s") or 0 if row.get("predicted_fits", True) else 0,
+            experiment,
+            config.system,
+        )
+        for other, row in untried.items()
+    )
+    row: Row = {name: best.get(name) for name in RECOMMENDATION_COLUMNS} | {
+        "layout": layout_words(best),
+        "origin": caveat(best) or "measured",
+        "runners_up": "; ".join(
+            f"{layout_words(r)} ({r['tok/s/gpu'] / best['tok/s/gpu'] - 1:+.1%})" for r in contest.ranking[1:3]
+        ),
+        "runs_spent": len(spent),
+        "runs_untried": len(untried),
+        "gpu_hours_spent": sum(row["gpu_hours"] for row in spent),
+        "gpu_hours_saved": float(sum(saved)),
+        "config": "; ".join(str(run.folder / name) for name in files),
+    }
+    if experiment.train_tokens:
+        row["gpu_hours_to_train"] = experiment.train_tokens / best["tok/s/gpu"] / 3600
+        row["days_to_train"] = row["gpu_hours_to_train"] / best["gpus"] / 24
+        row["meets_deadline"] = row["days_to_train"] <= experiment.deadline_days if experiment.deadline_days else None
+    return row
+
+
+def _mark_cheapest(rows: list[Row]) -> None:
+    """Of each model's GPU counts that meet the deadline, the one that trains it for the fewest GPU-hours."""
+    groups: dict[object, list[Row]] = {}
+    for row in (row for row in rows if row["gpu_hours_to_train"]):
+        groups.setdefault((row["experiment"], row["run_name"].rpartition("_")[2]), []).append(row)
+    for own in groups.values():
+        in_time = [row for row in own if row["meets_deadline"] is not False]
+        cheapest = min(in_time, key=lambda row: row["gpu_hours_to_train"], default=None)
+        for row in own:
+            row["is_cheapest"] = row is cheapest

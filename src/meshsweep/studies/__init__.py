@@ -1,0 +1,1 @@
+"""What-if studies: the best layouts on systems that need not exist."""

@@ -1,0 +1,142 @@
+"""The workflow's targets beside the sweep: layer costs, what-if studies and health."""
+
+import functools
+import shlex
+import sys
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+import meshsweep
+from meshsweep.errors import InputError
+from meshsweep.files import digest, write_atomic
+from meshsweep.launch.attempt import VERDICT_FILE
+from meshsweep.launch.launcher import Task
+from meshsweep.spec.job import Job, Placement, Program
+from meshsweep.sweep.invocation import Invocation
+from meshsweep.sweep.outcome import standing
+
+_STUDY_PART_S = 300.0
+
+
+@dataclass(frozen=True)
+class Work:
+    tasks: list[Task]
+    settings: object  # whatever else the outputs depend on
+    collect: Callable[[], str]
+
+
+class Target:
+    """Some jobs, and the file that is made from them. Its stamp is new whenever there is anything to do."""
+
+    def __init__(self, invocation: Invocation, kind: str, name: str, work: Work) -> None:
+        self._invocation, self._work = invocation, work
+        self.collect = work.collect
+        self.verdicts = [task.folder / VERDICT_FILE for task in work.tasks]
+        self.pending = {task.folder: task for task in invocation.unfinished(work.tasks)}
+        self._digest = digest([meshsweep.__version__, work.settings, [task.job.key for task in work.tasks]], 16)
+        folder = invocation.tree.private / "stamps" / kind / name
+        current = [path for path in folder.glob("*") if not self.pending and path.read_text() == self._digest]
+        self.stamp = current[0] if current else folder / uuid.uuid4().hex[:8]
+
+    def stage(self) -> str:
+        self._invocation.stage(list(self.pending.values()))
+        for older in self.stamp.parent.glob("*"):
+            older.unlink()
+        write_atomic(self.stamp, self._digest)
+        return f"{len(self.pending)} jobs to do"
+
+
+def _layer_costs(invocation: Invocation, name: str) -> Work:
+    from meshsweep.costs.jobs import layer_tasks, write_cost_model
+
+    folder = invocation.tree.layer_costs(name)
+    tasks = layer_tasks(invocation.config, invocation.tasks, name, folder)
+    return Work(
+        tasks,
+        invocation.config.layer_costs[name].model.name,
+        functools.partial(write_cost_model, invocation.config, name, tasks, folder),
+    )
+
+
+def _study(invocation: Invocation, name: str) -> Work:
+    from meshsweep.predict.machine import is_cpu, require_figures
+    from meshsweep.studies.jobs import PART_FILE, join_parts, parts_of
+
+    study, folder = invocation.config.studies[name], invocation.tree.study(name)
+    study = study.model_copy(update={"system": study.system or invocation.config.system})
+    assert study.system
+    try:
+        if is_cpu(study.system):
+            raise InputError("a study needs the figures of a GPU; name a preset such as h100-sxm")
+        require_figures(study.varied(study.system, study.points()[0]), study.dtype)
+    except InputError as error:
+        raise InputError(f"studies.{name}.system: {error}") from None
+    typed, tasks = study.model_dump(mode="json", exclude_none=True), []
+    for part, counts, systems in parts_of(study):
+        text = yaml.safe_dump(
+            {"study": typed, "gpus": counts, "systems": [systems.start, systems.stop]}, sort_keys=False
+        )
+        # A prediction is cheap and follows the model, so unlike a measurement it is made again after an upgrade.
+        job = Job(
+            Placement("cpu", 1),
+            prediction=digest([meshsweep.__version__, text], 16),
+            hang_timeout_s=86400,
+            startup_timeout_s=86400,
+        )
+        program = Program(
+            f"exec {shlex.quote(sys.executable)} -m meshsweep.studies.jobs .", "rank", "searched", {PART_FILE: text}
+        )
+        tasks.append(Task(folder / part, job, _STUDY_PART_S, functools.partial(replace, program)))
+
+    def collect() -> str:
+        for task in tasks:
+            if (job := standing(task.folder, 1))["status"] != "completed":
+                invocation.supervisor.fail(
+                    InputError(f"{task.folder}: {job.get('evidence')}; mend it and run 'meshsweep retry'")
+                )
+        return f"{join_parts(study, [task.folder for task in tasks], folder)} points"
+
+    return Work(tasks, None, collect)
+
+
+def _health(invocation: Invocation, name: str) -> Work:
+    from meshsweep.health.findings import write_findings
+    from meshsweep.health.jobs import health_tasks, nodes_to_check
+
+    setting, folder = invocation.setting, invocation.tree.health
+    nodes = nodes_to_check(setting)
+    down, tolerance = setting.backend.broken_nodes(nodes), setting.config.health.tolerance
+    tasks = health_tasks(setting, invocation.tasks, [node for node in nodes if node not in down], folder)
+    return Work(tasks, [down, tolerance], functools.partial(write_findings, tasks, down, tolerance, folder))
+
+
+class Targets:
+    """Health is planned only when it is asked for."""
+
+    def __init__(self, invocation: Invocation) -> None:
+        self._invocation = invocation
+        self._planned: dict[tuple[str, str], Target] = {}
+        for kind in ("layer_costs", "studies"):
+            for name in getattr(invocation.config, kind):
+                self.get(kind, name)
+
+    def get(self, kind: str, name: str = "all") -> Target:
+        if (kind, name) not in self._planned:
+            work = {"layer_costs": _layer_costs, "studies": _study, "health": _health}[kind](self._invocation, name)
+            self._planned[kind, name] = Target(self._invocation, kind, name, work)
+        return self._planned[kind, name]
+
+    def planned(self) -> list[Target]:
+        return list(self._planned.values())
+
+    @property
+    def has_health(self) -> bool:
+        return ("health", "all") in self._planned
+
+    def before(self, folder: Path) -> list[Path]:
+        """Only a job that needs running has an input that could make Snakemake run it."""
+        return [target.stamp for target in self._planned.values() if folder in target.pending]

@@ -1,0 +1,124 @@
+"""Timing one point of a layer benchmark, on one tensor-parallel group."""
+
+import statistics
+import time
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from meshsweep.files import MIB
+from meshsweep.spec.job import Training
+from meshsweep.spec.layer_grid import Point
+from meshsweep.spec.run import Row, Run
+from meshsweep.worker.device import TORCH_DTYPES, Device
+from meshsweep.worker.models.transformer import Stretch
+from meshsweep.worker.optimizer import Optimizer
+from meshsweep.worker.parallel.bucket import Replication
+from meshsweep.worker.parallel.mesh import Mesh
+from meshsweep.worker.parallel.weights import INIT_STD
+from meshsweep.worker.share import Share
+from meshsweep.worker.stage import Stage
+from meshsweep.worker.trainer import cross_entropy_for
+
+_LEAST_S = 0.15
+_MOST_ITERATIONS = 200
+_NEVER_REDUCED = 2**40
+
+
+class Subject:
+    """Some layers, the embedding or the head of the trainer's own model, with inputs for them."""
+
+    def __init__(self, run: Run, point: Point, layers: int, mesh: Mesh, device: Device) -> None:
+        shape = replace(run.shape, num_hidden_layers=layers + 1, num_decoder_layers=layers * bool(run.decoder_seq_len))
+        run = replace(run, shape=shape, layout=replace(run.layout, batch_accumulation_per_replica=_NEVER_REDUCED))
+        indices = {"decoder": range(layers + 1, 2 * layers + 1), "embedding": range(0), "head": range(0)}
+        stretch = Stretch(indices.get(point.part, range(layers)), point.part == "embedding", point.part == "head")
+        share, dtype = Share(run, mesh, device.torch_device), TORCH_DTYPES[run.dtype]
+        self.stage = Stage(run, stretch, share, Replication(run.layout, mesh, device.torch_device, dtype), seed=None)
+        for bucket in self.stage.buckets:
+            # A GPU multiplies zeros faster than real numbers.
+            bucket.values.normal_(std=INIT_STD)
+        self._part, self._model, self._loss = point.part, self.stage.model, cross_entropy_for(run, share, mesh)
+
+        def like(example: torch.Tensor) -> torch.Tensor:
+            made = torch.empty_like(example, device=device.torch_device, requires_grad=False)
+            return (
+                made.normal_().requires_grad_(example.requires_grad)
+                if made.is_floating_point()
+                else made.random_(shape.vocab_size)
+            )
+
+        self.inputs = [like(example) for example in self.stage.example_inputs()]
+        self._targets = like(torch.empty(self.stage.example_outputs()[0].shape[:-1], dtype=torch.int64, device="meta"))
+        self.optimizer = (
+            Optimizer(self.stage.buckets, Training(run, 1, 0), 1, spans_ranks=False)
+            if point.part == "optimizer"
+            else None
+        )
+
+    def forward(self) -> torch.Tensor:
+        model, (first, *rest) = self._model, self.inputs
+        if self.optimizer:
+            return self.optimizer.step()
+        if model.embedding:
+            return model.embedding(first)[0]
+        if model.head:
+            return self._loss(model.head(self.inputs[-1]), self._targets)
+        x_bsd, memory_bsd = (rest[0], first) if self._part == "decoder" else (first, None)
+        relative = model.decoder_bias or model.encoder_bias
+        bias = relative() if relative else None
+        for block in model.blocks():
+            x_bsd = block(x_bsd, bias, memory_bsd)
+        return x_bsd
+
+    def backward(self, output: torch.Tensor) -> None:
+        if output.requires_grad:
+            output.backward(torch.ones_like(output))
+        for tensor in self.inputs:
+            tensor.grad = None
+
+
+def _median_and_spread(times_s: list[float], layers: int) -> tuple[float, float | None]:
+    median = statistics.median(times_s)
+    low, _, high = statistics.quantiles(times_s, method="inclusive") if len(times_s) > 1 else (0, 0, 0)
+    return median * 1e3 / layers, (high - low) / median if len(times_s) > 1 else None
+
+
+def measure_point(run: Run, point: Point, layers: int, iterations: int, mesh: Mesh, device: Device) -> Row:
+    """Times and memory are those of one layer. The peak includes what the layer stores."""
+
+    def largest(values: list[float]) -> list[float]:
+        tensor = torch.tensor(values, dtype=torch.float64, device=device.torch_device)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, mesh.tp.get_group())
+        return tensor.tolist()
+
+    def timed_pass() -> list[float]:
+        moments = [time.perf_counter()]
+        output = subject.forward()
+        device.synchronize()
+        moments.append(time.perf_counter())
+        subject.backward(output)
+        device.synchronize()
+        return [moments[1] - moments[0], time.perf_counter() - moments[1]]
+
+    with device.counting_memory():
+        subject = Subject(run, point, layers, mesh, device)
+        started = time.perf_counter()
+        # A first pass allocates what lasts, such as a library's workspace.
+        subject.backward(subject.forward())
+        before = device.restart_peak()
+        output = subject.forward()
+        stored = (device.live_memory_bytes() - before) / layers
+        subject.backward(output)
+        peak = device.peak_memory_bytes() - before - (layers - 1) * stored
+        del output
+    (pass_s,) = largest([sum(timed_pass())])
+    count = max(iterations, min(_MOST_ITERATIONS, int(_LEAST_S / pass_s)))
+    stored, peak, *times_s = largest([stored, peak, *(time_s for _ in range(count) for time_s in timed_pass())])
+    parameters = sum(weight.local_shape.numel() for bucket in subject.stage.buckets for weight in bucket.weights)
+    row: Row = {"status": "completed", "layers": layers, "stored_mib": stored / MIB, "peak_mib": peak / MIB}
+    row["forward_ms"], row["forward_spread"] = _median_and_spread(times_s[0::2], layers)
+    row["backward_ms"], row["backward_spread"] = _median_and_spread(times_s[1::2], layers)
+    row["parameter_mib"] = parameters * TORCH_DTYPES[run.dtype].itemsize / layers / MIB
+    return row | {"measuring_s": time.perf_counter() - started}
