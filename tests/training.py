@@ -1,15 +1,23 @@
 """Small training runs, and what they computed."""
 
+import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 
 from meshsweep.spec.families import PRESETS
-from meshsweep.spec.job import Training
+from meshsweep.spec.job import Job, NetworkScan, Placement, Training
 from meshsweep.spec.layout import Layout
+from meshsweep.spec.measurements import FINGERPRINT_COLUMNS, FINGERPRINTS_FILE
 from meshsweep.spec.run import Run
+from meshsweep.spec.table import read_own_csv
+from meshsweep.worker import network
+from meshsweep.worker.fingerprints import recording_fingerprints
+from meshsweep.worker.parallel.bucket import Bucket
 from meshsweep.worker.parallel.mesh import Mesh
+from meshsweep.worker.timing import mean_time_s
 from meshsweep.worker.trainer import Trainer
 
 SAMPLES = 8
@@ -71,3 +79,34 @@ def train(device, run, steps=3):
         dist.all_reduce(loss)
         history.append((loss.item(), trainer.update().item()))
     return gradients, history
+
+
+def samples_and_inputs(device, run, data):
+    batch = build(device, run, data=data).batches.for_step(1)
+    return batch.samples, batch.inputs[0]
+
+
+def fingerprinted(device, run):
+    trainer = build(device, run)
+    with recording_fingerprints(trainer, run):
+        loss = trainer.compute_gradients(trainer.batches.for_step(1))
+    dist.all_reduce(loss)
+    steps = [{"loss": loss.item(), "grad_norm": trainer.update().item()}]
+    return steps, read_own_csv(Path(FINGERPRINTS_FILE), FINGERPRINT_COLUMNS)
+
+
+def dropping_a_reduction(device, run, of_matrices):
+    """The gradients of the matrices, or else of the norms, are not summed over the replicas."""
+    reduce = Bucket.reduce
+    Bucket.reduce = lambda bucket: bucket.weights[0].is_tensor_parallel != of_matrices and reduce(bucket)
+    return fingerprinted(device, run)
+
+
+def slow_second_rank(device, seconds):
+    return mean_time_s(device, lambda: time.sleep(seconds * dist.get_rank()))
+
+
+def scan_with_a_wrong_sum(device):
+    all_reduce = dist.all_reduce
+    dist.all_reduce = lambda tensor, op=dist.ReduceOp.MAX, group=None: all_reduce(tensor, op, group)
+    network.measure(Job(Placement("cpu", 2), network=NetworkScan(("all_reduce",), (1024,), 1, 0)), device)

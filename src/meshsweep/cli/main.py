@@ -1,5 +1,6 @@
 """The `meshsweep` command. Each command imports what it needs, so that `--help` is quick."""
 
+import gc
 import os
 import sys
 
@@ -34,6 +35,8 @@ def _options(
 
 
 def main() -> None:
+    # Large tables are millions of objects without cycles, which the collector would walk again and again.
+    gc.set_threshold(500_000)
     try:
         app(prog_name="meshsweep")
     except BrokenPipeError:

@@ -1,14 +1,16 @@
 """How each trainer writes a step into its log."""
 
+import functools
 import re
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from meshsweep.spec.measurements import PROGRESS_MARK
 from meshsweep.spec.run import Row
 
 # Shows progress in any of the dialects.
-ANY_STEP = r"iteration:? +\d+ ?/ *\d+ \||step: +\d+ .{0,30}loss|" + PROGRESS_MARK
+STEP_FORMS = (r"iteration:? +\d+ ?/ *\d+ \|", r"step: +\d+ .{0,30}loss", PROGRESS_MARK)
+ANY_STEP = "|".join(STEP_FORMS)
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 
@@ -28,25 +30,26 @@ def number(text: str | None) -> float | None:
         return None
 
 
-class Dialect(NamedTuple):
+@dataclass(frozen=True)
+class Dialect:
     trainer: str
-    # Begins with a literal, which makes it fast. Its groups are the step and the rest of the line.
-    line: re.Pattern[str]
-    split: Callable[[str], list[tuple[str, str]]]
+    keyword: bytes  # in every line of a step
+    line: re.Pattern[str]  # its groups are the step and the rest of the line
     # The trainer's name for a value, with our column and the factor to our unit.
     fields: dict[str, tuple[str, float]]
-    # How a line ends that was not cut short.
-    ending: re.Pattern[str]
-    # The peak of allocated memory in MiB, from a line of its own that comes before or after its step's.
-    memory: re.Pattern[str] | None = None
-    is_memory_first: bool = False
+    ending: re.Pattern[str]  # of a line that was not cut short
+    before_field: str = r"\| +"
+
+    @functools.cached_property
+    def _pairs(self) -> Callable[[str], list[tuple[str, str]]]:
+        return re.compile(rf"{self.before_field}({'|'.join(map(re.escape, self.fields))}): *([^|\sG]+G?)").findall
 
     def values(self, text: str) -> Row:
         row = {}
-        for name, given in self.split(text):
-            field = self.fields.get(name)
-            if field and (value := number(given)) is not None:
-                row[field[0]] = value if field[1] == 1 else round(value * field[1], 12)
+        for name, given in self._pairs(text):
+            column, factor = self.fields[name]
+            if (value := number(given.removesuffix("G") if column == "reserved_gib" else given)) is not None:
+                row[column] = value if factor == 1 else round(value * factor, 12)
         return row
 
 
@@ -54,13 +57,11 @@ def _same(*names: str) -> dict[str, tuple[str, float]]:
     return {name: (name, 1) for name in names}
 
 
-_BETWEEN_BARS = re.compile(r"\| *([^|:]+): *([^|\s]+)").findall
-
 DIALECTS = (
     Dialect(
         "megatron",
+        b"elapsed time per",
         re.compile(r"iteration +(\d+)/ *\d+ (\|.*elapsed time per iteration.*)"),
-        _BETWEEN_BARS,
         {
             "elapsed time per iteration (ms)": ("step_time_s", 1e-3),
             "elapsed time per iteration (s)": ("step_time_s", 1),
@@ -71,12 +72,11 @@ DIALECTS = (
             "global batch size": ("global_batch_size", 1),
         },
         re.compile(r"\|\s*$"),
-        re.compile(r"max allocated: ([\d.]+) \|"),
     ),
     Dialect(
         "nanotron",
+        b"iteration: ",
         re.compile(r"iteration: (\d+) / \d+ (\|.*)"),
-        _BETWEEN_BARS,
         {
             **dict.fromkeys(("elapsed_time_per_iteration_ms", "time_per_iteration_ms"), ("step_time_s", 1e-3)),
             "tokens_per_sec_per_gpu": ("tok/s/gpu", 1),
@@ -85,14 +85,12 @@ DIALECTS = (
             **_same("grad_norm"),
         },
         re.compile(r"(?:grad_norm|lr|eta|tflops_per_gpu|consumed_tokens): *\S+\s*$"),
-        re.compile(r"Peak allocated:? ([\d.]+) ?MiB"),
-        is_memory_first=True,
     ),
     Dialect(
         "torchtitan",
+        b"ps: ",
         # Summaries of a run and of validation repeat the form of a step.
         re.compile(r"step:(?<!final step:)(?<!validate step:) +(\d+) +(loss: .*[tw]ps: .*)"),
-        re.compile(r"(\w+): +(-?[\d,.]+(?:e[-+]?\d+)?|-?inf|nan)").findall,
         {
             **dict.fromkeys(("tps", "wps"), ("tok/s/gpu", 1)),
             "tflops": ("reported_tflops", 1),
@@ -100,12 +98,17 @@ DIALECTS = (
             **_same("loss", "grad_norm"),
         },
         re.compile(r"mfu: +(?:\S+%|N/A)"),
+        before_field=r"\b",
     ),
     Dialect(
         "native",
+        b"| phase: ",
         re.compile(rf"{PROGRESS_MARK} (\d+) (\| phase: .*)"),
-        _BETWEEN_BARS,
         _same("step_time_s", "tok/s/gpu", "loss", "grad_norm", "peak_memory_gib"),
         re.compile(r"peak_memory_gib: \S+\s*$"),
     ),
 )
+
+# The peak of allocated memory in MiB, on a line of its own: nanotron's comes before its step, and Megatron's after.
+MEMORY_KEYWORDS = (b"Peak allocated", b"max allocated")
+MEMORY = re.compile(r"(?:(Peak)|max) allocated:? (\d+(?:\.\d+)?)(?: ?MiB| \|)")

@@ -40,7 +40,7 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
     Weight.DEFINITE: {
         "device_oom": (
             r"(?:CUDA|HIP|XPU|CPU rank) out of memory|(?:CUDA|HIP) error: out of memory|OutOfMemoryError:",
-            r"Failed to (?:CUDA|HIP) (?:c|m)alloc(?! host)|(?i:cuda|hip) failure (?:2 )?'out of memory'",
+            r"Failed to (?:CUDA|HIP) (?:c|m)alloc(?! host)|(?i:cuda|hip) failure (?:\d )?'out of memory'",
             r"(?:CUBLAS|CUDNN|HIPBLAS|CUSOLVER)_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
             r"Triton Error \[(?:CUDA|HIP)\]:.* out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
             r"CUDA_ERROR_OUT_OF_MEMORY",
@@ -90,7 +90,7 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
         "cancelled": (r"\*\*\* JOB \S+ ON \S+ CANCELLED AT|PBS: job killed|srun: forcing job termination",),
     },
     Weight.AFTERMATH: {
-        "cancelled": (rf"{INTERRUPTED_MARK}|SignalException: Process \d+ got signal: (?:1|2|15)\b",),
+        "cancelled": (rf"{INTERRUPTED_MARK}|SignalException: Process \d+ got signal: \d+",),
         "error": (
             r"ChildFailedError|CalledProcessError: |ProcessExitedException: |failed \(exitcode: |sigkill_\S+ .*exits",
             r"meshsweep: rank \d+ (?:exited|was killed)|srun: error: .*(?:Exited with|Killed|Aborted|Segmentation)",

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.parse.dialects import DIALECTS, Dialect
-from meshsweep.parse.streams import line_blocks, without_colour
+from meshsweep.parse.dialects import DIALECTS, MEMORY, MEMORY_KEYWORDS
+from meshsweep.parse.streams import line_blocks, line_starts, without_colour
 from meshsweep.spec.run import Row
 
 STEP_LOG_COLUMNS = (
@@ -15,9 +15,8 @@ STEP_LOG_COLUMNS = (
 )
 # Steps that are held back, in case another rank's line for them is still to come.
 WINDOW = 10_000
-_RANK = re.compile(r"^\s*\d+: |rank[-_ ]?\d+|DP=\d+\|PP=\d+\|TP=\d+", re.IGNORECASE)
-# Spares a block the patterns of the other dialects.
-_TELLTALES = {"megatron": "elapsed time", "nanotron": "iteration: ", "torchtitan": "ps: ", "native": "| phase: "}
+_RANK = re.compile(r"^\s*\d+: |[Rr]ank[-_ ]?\d+|DP=\d+\|PP=\d+\|TP=\d+")
+_KEYWORDS = (*(dialect.keyword for dialect in DIALECTS), *MEMORY_KEYWORDS)
 
 
 class _Steps:
@@ -68,39 +67,31 @@ class _Steps:
         return [self._rows.pop(step) for step in sorted(self._rows)[:count]]
 
 
-def _matches(text: str) -> list[tuple[int, Dialect, re.Match[str]]]:
-    found = []
-    for dialect in DIALECTS:
-        for pattern in (dialect.line, dialect.memory):
-            if pattern and (pattern is dialect.memory or _TELLTALES[dialect.trainer] in text):
-                found += [(match.start(), dialect, match) for match in pattern.finditer(text)]
-    return sorted(found, key=lambda item: item[0])
-
-
 def read_steps(path: Path) -> Iterator[Row]:
     """`run` counts the runs within the file."""
-    steps, field_count = _Steps(), 0
+    steps, field_count, dialects = _Steps(), 0, list(DIALECTS)
     for block in line_blocks(path):
+        lines = [block[start : block.find(b"\n", start) + 1 or None] for start in line_starts(block, _KEYWORDS)]
         # Latin-1 takes any byte, and numbers are ASCII.
-        text = without_colour(block).decode("latin-1")
-        for start, dialect, match in _matches(text):
-            if match.re is dialect.memory:
-                steps.add_peak(
-                    float(match[1].rstrip(".")) / 1024 if match[1].count(".") < 2 else 0.0, dialect.is_memory_first
-                )
+        for line in without_colour(b"".join(lines)).decode("latin-1").split("\n"):
+            for dialect in dialects:
+                if match := dialect.line.search(line):
+                    break
+            else:
+                if memory := MEMORY.search(line):
+                    steps.add_peak(float(memory[2]) / 1024, is_for_next=bool(memory[1]))
                 continue
-            is_cut = match.end() == len(text) and (
-                match[2].count(":") < field_count or not dialect.ending.search(match[2])
-            )
-            row, field_count = dialect.values(match[2]), match[2].count(":")
-            if row and not is_cut and len(match[1]) < 19:
-                rank = _RANK.search(text[text.rfind("\n", 0, start) + 1 : start])
-                if "global_batch_size" in row:
-                    row["global_batch_size"] = (
-                        int(row["global_batch_size"]) if row["global_batch_size"] < 1e18 else None
-                    )
+            if dialect is not dialects[0]:
+                dialects.insert(0, dialects.pop(dialects.index(dialect)))
+            step, rest = match.groups()
+            is_cut = block[-1:] != b"\n" and (rest.count(":") < field_count or not dialect.ending.search(rest))
+            row, field_count = dialect.values(rest), rest.count(":")
+            if row and not is_cut and len(step) < 19:
+                rank = _RANK.search(line, 0, match.start())
+                if (size := row.pop("global_batch_size", 0)) and size < 1e18:
+                    row["global_batch_size"] = int(size)
                 row["trainer"] = dialect.trainer
-                yield from steps.add(int(match[1]), rank[0] if rank else "", row)
+                yield from steps.add(int(step), rank[0] if rank else "", row)
     yield from steps.flush()
     if not steps.count:
         raise InputError(

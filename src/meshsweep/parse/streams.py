@@ -26,6 +26,8 @@ FREE_EXPANSION_BYTES = 256 * MIB
 MAX_EXPANDED_BYTES = 64 * GIB
 _LOG_CHUNK_BYTES = MIB // 4
 _MAX_LINE_BYTES = MIB
+# What is looked at of one line.
+LINE_LIMIT = 2000
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 
 
@@ -98,6 +100,6 @@ def without_colour(text: bytes) -> bytes:
     return _COLOUR.sub(b"", text) if b"\x1b" in text else text
 
 
-def line_at(block: bytes, start: int, limit: int = 2000) -> str:
-    end = block.find(b"\n", start, start + limit)
-    return without_colour(block[start : end if end >= 0 else start + limit]).decode(errors="replace")
+def line_at(block: bytes, start: int) -> str:
+    end = block.find(b"\n", start, start + LINE_LIMIT)
+    return without_colour(block[start : end if end >= 0 else start + LINE_LIMIT]).decode(errors="replace")

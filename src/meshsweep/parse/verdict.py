@@ -5,16 +5,17 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshsweep.parse.dialects import ANY_STEP
+from meshsweep.parse.dialects import STEP_FORMS
 from meshsweep.parse.signatures import FINISHED, HARMLESS, KEYWORDS, SIGNATURES, Signature, Weight
-from meshsweep.parse.streams import line_at, line_blocks, line_starts
+from meshsweep.parse.streams import LINE_LIMIT, line_at, line_blocks, line_starts
 from meshsweep.spec.status import Verdict
 
 _EVIDENCE_LENGTH = 500
 _EXPLANATION_BYTES = 4000
-_STEP = re.compile(ANY_STEP.encode())
+# Apart, each begins with a literal, which is found many times faster.
+_STEPS = [re.compile(form.encode()) for form in STEP_FORMS]
 _STEP_OF_TOTAL = re.compile(rb"iteration:? +(\d+) ?/ *(\d+) \|")
-_DIGITS_AS_ZERO = str.maketrans("123456789", "0" * 9)
+_DIGITS_AS_ONE = bytes.maketrans(b"0123456789", b"1" * 10)
 
 
 @dataclass(frozen=True)
@@ -31,9 +32,10 @@ def _signature(line: str) -> Signature | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _is_dull(line_without_digits: str) -> bool:
+def _is_dull(line_of_ones: bytes) -> bool:
     """Most lines with a keyword say nothing, and come again and again with other numbers."""
-    return not (FINISHED.search(line_without_digits) or _signature(line_without_digits.replace("0", "1")))
+    line = line_at(line_of_ones, 0).rstrip()
+    return not (FINISHED.search(line) or _signature(line))
 
 
 class _Judge:
@@ -43,7 +45,8 @@ class _Judge:
         self._has_stepped_since_failure = False
 
     def see_steps(self, block: bytes, start: int, end: int) -> None:
-        if (self.failure or self.finish) and _STEP.search(block, start, end):
+        would_matter = self.finish or (self.failure and not self._has_stepped_since_failure)
+        if would_matter and any(step.search(block, start, end) for step in _STEPS):
             self.finish = None
             self._has_stepped_since_failure = True
 
@@ -97,10 +100,10 @@ def examine(path: Path) -> Finding:
         starts = line_starts(block.lower(), KEYWORDS)
         seen = 0
         for start in starts if last_step is None else sorted({*starts, last_step}):
-            line = line_at(block, start).rstrip()
-            if start != last_step and _is_dull(line.translate(_DIGITS_AS_ZERO)):
-                continue
             end = block.find(b"\n", start) + 1 or len(block)
+            if start != last_step and _is_dull(block[start : min(end, start + LINE_LIMIT)].translate(_DIGITS_AS_ONE)):
+                continue
+            line = line_at(block, start).rstrip()
             judge.see_steps(block, seen, end if start == last_step else start)
             seen = end
             if start == last_step or FINISHED.search(line):

@@ -92,8 +92,8 @@ def fit(system: System, evidence: Evidence) -> Tuning:
         system.model_copy(update={"calibration": Calibration()}), runs[0].dtype if runs else "bf16"
     )
     leeway = {name: own if is_described else max(2 * own, 1.0) for name, own in LEEWAY.items() if start[name]}
-    if machine.is_cpu:
-        start["cores"] = start["cores"] or max([run.layout.gpus for run in runs], default=2) / 1.5
+    if machine.is_cpu and runs:
+        start["cores"] = start["cores"] or max(run.layout.gpus for run in runs) / 1.1
         leeway = {name: own for name, own in leeway.items() if "crowding" not in name} | {"cores": 1.0}
     scales, centre = np.array(list(leeway.values())), np.array([start[name] for name in leeway])
 

@@ -1,6 +1,7 @@
 """Every difference between a GPU and a CPU rank."""
 
 import contextlib
+import ctypes
 import datetime
 import os
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from meshsweep.worker.environment import cpu_name
 from meshsweep.worker.memory import TensorMemory
 
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Device:
@@ -111,9 +113,17 @@ class Gpu(Device):
         return {name: str(version) for name, version in versions.items() if version}
 
 
+def _keep_freed_memory() -> None:
+    """As CUDA's allocator does. glibc would hand large blocks back, and each step would pay page faults for them."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)) if mallopt else ():
+        mallopt(option, value)  # type: ignore[misc]
+
+
 def open_device(placement: Placement, local_rank: int) -> Device:
     if placement.device == "cpu":
         torch.set_num_threads(placement.threads)
+        _keep_freed_memory()
         # Without a limit of its own, a model that is too large must still not take the host down.
         host_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
         share_gib = 0.8 * host_gib / int(os.environ["LOCAL_WORLD_SIZE"])

@@ -3,6 +3,7 @@
 import statistics
 import time
 from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -88,9 +89,9 @@ def _median_and_spread(times_s: list[float], layers: int) -> tuple[float, float 
 def measure_point(run: Run, point: Point, layers: int, iterations: int, mesh: Mesh, device: Device) -> Row:
     """Times and memory are those of one layer. The peak includes what the layer stores."""
 
-    def largest(values: list[float]) -> list[float]:
+    def over_ranks(values: list[float], operation: Any = dist.ReduceOp.MAX) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=device.torch_device)
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, mesh.tp.get_group())
+        dist.all_reduce(tensor, operation, mesh.tp.get_group())
         return tensor.tolist()
 
     def timed_pass() -> list[float]:
@@ -113,9 +114,11 @@ def measure_point(run: Run, point: Point, layers: int, iterations: int, mesh: Me
         subject.backward(output)
         peak = device.peak_memory_bytes() - before - (layers - 1) * stored
         del output
-    (pass_s,) = largest([sum(timed_pass())])
+    pass_s, stored, peak = over_ranks([sum(timed_pass()), stored, peak])
     count = max(iterations, min(_MOST_ITERATIONS, int(_LEAST_S / pass_s)))
-    stored, peak, *times_s = largest([stored, peak, *(time_s for _ in range(count) for time_s in timed_pass())])
+    # The ranks wait for each other in turn, so the largest times of both passes would add up to more than the whole.
+    shares_s = [time_s / point.tp for _ in range(count) for time_s in timed_pass()]
+    times_s = over_ranks(shares_s, dist.ReduceOp.SUM)
     parameters = sum(weight.local_shape.numel() for bucket in subject.stage.buckets for weight in bucket.weights)
     row: Row = {"status": "completed", "layers": layers, "stored_mib": stored / MIB, "peak_mib": peak / MIB}
     row["forward_ms"], row["forward_spread"] = _median_and_spread(times_s[0::2], layers)

@@ -1,0 +1,57 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+from support import ROOT, Project, require
+
+from meshsweep.launch.rehearsal import PACKAGES, RehearsalCluster, missing_programs
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """A folder to run commands in, whose name a careless shell would trip over."""
+    own = Project(tmp_path / "my sweep's 100%j")
+    yield own
+    own.end_processes()
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(os.environ.get("MESHSWEEP_DATA", ROOT.parent / "shared" / "data"))
+    if not folder.exists():
+        pytest.skip("the reference data is not here; set MESHSWEEP_DATA to its folder")
+    return folder
+
+
+def _cluster(has_accounting):
+    require(not missing_programs(), f"SLURM is not installed: apt-get install {PACKAGES}")
+    # pytest's own folders have paths too long for a socket.
+    cluster = RehearsalCluster(Path(tempfile.mkdtemp(prefix="slurm-")))
+    cluster.start(has_accounting)
+    yield cluster
+    cluster.stop()
+    shutil.rmtree(cluster.folder)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    yield from _cluster(has_accounting=True)
+
+
+@pytest.fixture
+def cluster_without_accounting():
+    yield from _cluster(has_accounting=False)
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The demo, run once with plain `snakemake` in the checkout."""
+    project = Project(tmp_path_factory.mktemp("demo"))
+    project.output = project.call("snakemake", "--cores", "all", "--config", f"results={project.results}", cwd=ROOT)
+    return project

@@ -1,0 +1,138 @@
+"""Using meshsweep as a user does: through its commands."""
+
+import contextlib
+import csv
+import io
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import yaml
+
+from meshsweep.spec.table import read_own_csv
+
+ROOT = Path(__file__).parents[1]
+# A stand-in for a trainer, for tests of the workflow: it starts at once, where torch takes seconds.
+STEPS = 'for step in 1 2 3 4; do echo "step $step took 0.{micro_batch_size}5"; done'
+PATTERN = r"step (?P<step>\d+) took (?P<step_time_s>\S+)"
+IS_FIRST_ATTEMPT = "[ ! -d {run_dir}/attempts ]"
+
+
+def require(is_there, why_not):
+    if not is_there:
+        (pytest.fail if os.environ.get("MESHSWEEP_REQUIRE_TOOLS") else pytest.skip)(why_not)
+
+
+def wait_for(condition, timeout_s=90):
+    deadline = time.monotonic() + timeout_s
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)
+    return found
+
+
+def rows_in(text):
+    return list(csv.DictReader(io.StringIO(text)))
+
+
+def scripted(before="", **settings):
+    """An experiment whose runs do `before`, and then print their steps."""
+    options = {"command": f"{before}\n{STEPS}", "pattern": PATTERN}
+    sizes = {
+        "model": "llama-tiny",
+        "gpus": 1,
+        "seq_len": 16,
+        "global_batch_size": 16,
+        "micro_batch_size": 1,
+        "steps": 4,
+    }
+    return {"trainer": "command", "trainer_options": options, **sizes, **settings}
+
+
+def native(**settings):
+    sizes = {"gpus": 1, "seq_len": 16, "global_batch_size": 4, "micro_batch_size": 2, "tp": 1, "pp": 1, "steps": 3}
+    return {"model": "llama-tiny", **sizes, **settings}
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder, self.results = folder, folder / "results"
+        self.env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        self._started = []
+        folder.mkdir(exist_ok=True)
+
+    def configure(self, experiments, **sections):
+        defaults = {"system": {"device": "cpu", "gpus_per_node": 4, "peak_tflops": 1}, "network_bench": False}
+        (self.folder / "sweep.yaml").write_text(
+            yaml.safe_dump(defaults | sections | {"experiments": experiments}, sort_keys=False)
+        )
+
+    def call(self, *command, code=0, cwd=None):
+        done = subprocess.run(
+            list(map(str, command)),
+            cwd=cwd or self.folder,
+            env=os.environ | self.env,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert done.returncode == code, done.stdout[-3000:] + done.stderr[-3000:]
+        return done
+
+    def meshsweep(self, *arguments, code=0):
+        return self.call("meshsweep", *arguments, code=code)
+
+    def table(self, *arguments, code=0):
+        return rows_in(self.meshsweep(*arguments, code=code).stdout)
+
+    def _command(self, profile, arguments):
+        return [
+            "meshsweep",
+            "run",
+            *arguments,
+            "--configfile",
+            "sweep.yaml",
+            *(["--profile", ROOT / "profiles" / profile] if profile else []),
+        ]
+
+    def run(self, *arguments, profile=None, code=0):
+        return self.call(*self._command(profile, arguments), code=code)
+
+    def start(self, profile=None):
+        with (self.folder / "workflow.log").open("a") as log:
+            command = list(map(str, self._command(profile, ())))
+            self._started.append(
+                subprocess.Popen(command, cwd=self.folder, env=os.environ | self.env, stdout=log, stderr=log)
+            )
+        return self._started[-1]
+
+    def end_processes(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+
+    def summary(self):
+        return read_own_csv(self.results / "global_summary.csv")
+
+    def by_experiment(self):
+        return {row["experiment"]: row for row in self.summary()}
+
+    def folders(self, experiment="*"):
+        return sorted(self.results.glob(f"{experiment}/*_GPUS/dp-*"))
+
+    def running(self, experiment="*"):
+        """The folders whose status says so."""
+        files = (folder / "status.txt" for folder in self.folders(experiment))
+        return [file.parent for file in files if file.exists() and file.read_text() == "running\n"]
+
+    def workers(self):
+        """The processes that work in one of this project's job folders."""
+        found = []
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                found += [process] if Path(process.cwd()).is_relative_to(self.results) else []
+        return found

@@ -1,0 +1,63 @@
+"""The small examples, run as they are."""
+
+import importlib.util
+
+import pytest
+from support import ROOT, require
+
+from meshsweep.spec.table import read_own_csv
+
+pytestmark = pytest.mark.slow
+
+
+def run_example(project, name):
+    project.meshsweep("run", "--configfile", ROOT / "config/examples" / f"{name}.yaml", "--config", "results=results")
+    return (project.results / "report.html").read_text()
+
+
+def test_the_longest_sequence_grows_with_cp(project):
+    assert "Largest that fits" in run_example(project, "longest-sequence")
+    one, two, four = (
+        row["largest_that_fits"]
+        for row in read_own_csv(project.results / "longest/longest.csv", {"largest_that_fits": int})
+    )
+    assert one < two < four
+
+
+def test_deepspeed_s_stages(project):
+    require(importlib.util.find_spec("deepspeed"), "DeepSpeed is not installed")
+    run_example(project, "deepspeed")
+    rows = project.summary()
+    assert sorted(row["zero_stage"] for row in rows if row["tok/s/gpu"] > 0) == [0, 1, 2, 3]
+    assert [row["loss"] for row in rows] == pytest.approx([rows[0]["loss"]] * 4, rel=1e-2)
+
+
+def test_guided(project):
+    assert 'id="search"' in run_example(project, "guided")
+    statuses = [row["status"] for row in project.summary()]
+    assert 1 <= len(statuses) - statuses.count("skipped") <= 4
+
+
+def test_layer_costs(project):
+    assert "Layer costs" in run_example(project, "layer-costs")
+    points = read_own_csv(project.results / "layer_costs/t5/points.csv")
+    assert {row["part"] for row in points if row["status"] == "completed"} == {
+        "layer",
+        "decoder",
+        "embedding",
+        "head",
+        "optimizer",
+    }
+    assert {row["status"] for row in points} <= {"completed", "oom", "skipped"}
+
+
+def test_what_if(project):
+    assert "Predictions, not measurements" in run_example(project, "what-if")
+    rows = read_own_csv(project.results / "studies/links/best.csv", {"days_to_train": float})
+    days = [
+        row["days_to_train"]
+        for row in rows
+        if (row["gpus"], row["strategy"], float(row["fast_domain"])) == ("4096", "1d", 8)
+    ]
+    assert days == sorted(days, reverse=True) and days[0] > days[-1]
+    assert len(read_own_csv(project.results / "studies/links/layouts.csv", {})) == 10 * len(rows)

@@ -1,0 +1,119 @@
+"""Guided search against a cluster that is simulated by a system other than the one it is told of."""
+
+import pytest
+from support import native, scripted
+
+from meshsweep.plan.candidates import find_candidates
+from meshsweep.plan.rounds import next_round
+from meshsweep.predict.prediction import predict_rows
+from meshsweep.spec.config import Config
+from meshsweep.spec.rates import rates
+from meshsweep.spec.system import load_system
+from meshsweep.spec.table import read_own_csv, write_run_table
+from meshsweep.spec.validation import validate
+
+TRUTH = load_system(
+    {"base": "h100-sxm", "tuning": {"slow_link_efficiency": 0.15, "host_tp_us": 5000, "reserved_gib": 12}}
+)
+
+
+def result_of(run):
+    (row,) = predict_rows([run], TRUTH)
+    if not row["predicted_fits"]:
+        return run.to_row() | {
+            "status": "oom",
+            "cause": "device_oom",
+            "attempts": 1,
+            "gpu_hours": 0.02 * run.layout.gpus,
+        }
+    return (
+        run.to_row()
+        | rates(run, row["predicted_step_time_s"], None)
+        | {"status": "completed", "attempts": 1, "gpu_hours": 0.03 * run.layout.gpus}
+    )
+
+
+def searched(spread=0.0, **settings):
+    axes = {
+        "gpus": [8, 64],
+        "seq_len": 4096,
+        "global_batch_size": 128,
+        "tp": None,
+        "pp": None,
+        "micro_batch_size": None,
+        "zero_stage": [0, 1],
+    }
+    config = validate(
+        Config,
+        {"system": "h100-sxm", "experiments": {"a": native(model="llama-8B", search="guided", **axes | settings)}},
+    )
+    candidates, results, rounds = find_candidates(config).runs, {}, []
+    while chosen := next_round(config, candidates, results):
+        rounds.append([run for run, row in chosen.items() if not row])
+        results |= {run: row or result_of(run) | {"step_time_spread": spread} for run, row in chosen.items()}
+    return candidates, results, rounds
+
+
+def test_it_finds_the_best_within_its_budget_and_skips_the_rest():
+    candidates, results, rounds = searched(budget=6)
+    assert set(candidates) <= set(results)
+    assert {run.layout.gpus for run in rounds[0]} == {8}
+    for gpus in (8, 64):
+        own = [row for run, row in results.items() if run.layout.gpus == gpus and row["status"] != "skipped"]
+        best = max(result_of(run).get("tok/s/gpu", 0) for run in candidates if run.layout.gpus == gpus)
+        assert len(own) <= 6 < len(candidates) / 10
+        assert max(row.get("tok/s/gpu", 0) for row in own) >= 0.98 * best
+    assert searched(budget=6)[2] == rounds
+
+
+def test_it_stops_when_nothing_is_likely_to_win_and_settles_a_tie_first():
+    _, results, _ = searched(budget=1000, gpus=8, spread=0.2)
+    made = [run for run, row in results.items() if row["status"] != "skipped"]
+    assert len(made) < 25
+    assert len([run for run in made if run.repeat]) >= 2
+
+
+def test_a_budget_in_gpu_hours():
+    _, results, _ = searched(budget={"gpu_hours": 3})
+    assert 1 < sum(row.get("gpu_hours", 0) for row in results.values()) < 4
+    assert any("budget ran out" in row.get("evidence", "") for row in results.values())
+
+
+def test_suggest_gives_untried_rows_and_ignores_the_candidates_results(project):
+    candidates = searched(budget=1)[0]
+    write_run_table(project.folder / "plain.csv", [run.to_row() for run in candidates])
+    write_run_table(
+        project.folder / "misleading.csv",
+        [run.to_row() | {"status": "oom", "step_time_s": index} for index, run in enumerate(candidates)],
+    )
+    first = project.table("suggest", "plain.csv", "--system", "h100-sxm", "-n", 3)
+    assert [row["gpus"] for row in first] == ["8"] * 3 + ["64"] * 3
+    assert project.table("suggest", "misleading.csv", "--system", "h100-sxm", "-n", 3) == first
+    names = {row["run_name"] for row in first}
+    write_run_table(project.folder / "measured.csv", [result_of(run) for run in candidates if run.name in names])
+    second = project.table("suggest", "plain.csv", "--measured", "measured.csv", "--system", "h100-sxm", "-n", 3)
+    assert len({row["run_name"] for row in second} - names) == 6
+
+
+@pytest.mark.slow
+def test_in_the_workflow_it_goes_on_when_its_budget_grows(project):
+    def search(budget):
+        answer = {"train_tokens": "1B", "deadline_days": 100}
+        project.configure({"a": scripted(gpus=[1, 2], micro_batch_size=None, search="guided", budget=budget, **answer)})
+        project.run()
+        return {row["run_name"]: row["attempts"] for row in project.summary() if row["status"] == "completed"}
+
+    first = search(1)
+    assert len(first) == 2
+    assert all(row["predicted_step_time_s"] > 0 for row in project.summary() if row["status"] == "skipped")
+    assert "Nothing to be done" in project.run().stderr
+    assert search(3).items() > first.items()
+    rows = read_own_csv(
+        project.results / "recommendations.csv", {"days_to_train": float, "tok/s/gpu": float, "gpus": int}
+    )
+    assert [row["days_to_train"] for row in rows] == pytest.approx(
+        [1e9 / row["tok/s/gpu"] / row["gpus"] / 86400 for row in rows]
+    )
+    assert [row["is_cheapest"] for row in rows].count("True") == 1
+    assert all((project.results / row["config"]).exists() for row in rows)
+    assert 'id="search"' in (project.results / "report.html").read_text()
