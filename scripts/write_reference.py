@@ -28,7 +28,8 @@ INTRODUCTION = """\
 `config.yaml` is the demo, and `examples/` has more. Name your own with `--configfile`: its experiments replace the
 demo's. `--config key=value` overrides a key. A key that is not listed here is an error.
 
-- A **count** may have a suffix: `1M` is 10^6 and `1Mi` is 2^20. There are `K`, `M`, `G` or `B`, `T`, `Ki`, `Mi` and `Gi`.
+- A **count** may have a suffix: `1M` is 10^6 and `1Mi` is 2^20.
+  There are also `K`, `G` or `B`, `T`, `Ki` and `Gi`.
 - An **axis** takes one value, a list, or `{min: , max: , step: }`. A range without a step stands for the valid values
   in it (`tp`, `pp`, `cp`, `dp`), or for its powers of two.
 - A relative **path** is looked for in the working directory, and then beside the config.

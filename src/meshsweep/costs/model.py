@@ -139,7 +139,7 @@ class CostModel:
         return is_alike and is_same_way and run.trainer == "native" and layout.cp == 1 and not layout.compile
 
     def seconds(self, runs: Sequence[Run]) -> dict[str, Values]:
-        """For the predictor: both passes of each part, and the update of one parameter. NaN where nothing was measured."""
+        """For the predictor: both passes of each part, and the update of one parameter; or else NaN."""
         found = {part: np.full(len(runs), np.nan) for part in ("layer", "decoder", "embedding", "head", "optimizer")}
         groups: dict[tuple[int, str], list[int]] = {}
         for index, run in enumerate(runs):

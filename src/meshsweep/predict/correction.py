@@ -1,4 +1,4 @@
-"""A learned factor on the physical model, for what it cannot know, such as the kernel that a library picks for a size."""
+"""A learned factor on the physical model, for what it cannot know, such as the kernel that a size gets."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -37,8 +37,9 @@ def _experiment_sections(tree: Tree, config: Config) -> Iterator[Section]:
         row for row in read_own_csv(tree.recommendations, RECOMMENDATION_COLUMNS) if row["experiment"] in chosen
     ]:
         text = (
-            f"{sum(row['runs_spent'] for row in rows)} runs were made and {sum(row['runs_untried'] for row in rows)} left "
-            "untried. confidence_pct is the chance that no other layout is over 2% faster; gpu_hours_saved is an estimate."
+            f"{sum(row['runs_spent'] for row in rows)} runs were made and "
+            f"{sum(row['runs_untried'] for row in rows)} left untried. "
+            "confidence_pct is the chance that no other layout is over 2% faster; gpu_hours_saved is an estimate."
         )
         shown = [
             name

@@ -40,7 +40,7 @@ def _expected_gain(best: float, mean: Values, deviation: Values) -> Values:
 def _in_order(
     runs: Sequence[Run], mean: Values, covariance: Values, fits: Values, best: float | None, count: int
 ) -> list[Prospect]:
-    """By expected improvement. Each choice is then taken to turn out as predicted, so that the next tries another idea."""
+    """By expected improvement. Each choice is taken to turn out as predicted, so the next tries another idea."""
     sizes = np.log([run.tokens_per_step for run in runs])
     mean, deviation = mean - sizes, np.sqrt(np.maximum(np.diag(covariance), 1e-8))
     wins = fits if best is None else fits * ndtr((best - WINNING_MARGIN - mean) / deviation)

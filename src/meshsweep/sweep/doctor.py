@@ -125,10 +125,8 @@ def examine(paths: Sequence[Path], scheduler: str, wait_s: float) -> Iterator[Ro
         name, mend = "scheduler and partition", "run this on a login node, with the right profile and partition"
         setting = settle(loaded, scheduler)
         site, config = setting.site, setting.config
-        yield _check(
-            name,
-            f"{scheduler}: {len(site.nodes) or 'unlisted'} nodes, {config.system.gpus_per_node or 'any number of'} ranks on each",
-        )
+        ranks = config.system.gpus_per_node or "any number of"
+        yield _check(name, f"{scheduler}: {len(site.nodes) or 'unlisted'} nodes, {ranks} ranks on each")
         name, mend = "plan", "change those axes"
         runs = find_candidates(config).runs
         nodes = max((run.nnodes for run in runs), default=1)

@@ -31,7 +31,7 @@ def _tally_rank(run: Run, rank: int) -> StepTally | str:
 
 
 def worst_ranks(run: Run) -> list[int]:
-    """The first and the last stage, and the earliest of those with the most layers. Within a stage, rank 0 has the most."""
+    """The first and the last stage, and the earliest with the most layers. Within a stage, rank 0 has most."""
     pp, layers = run.layout.pp, run.stage_layers()
     fullest = max(range(pp), key=lambda stage: sum(map(len, layers[stage::pp])))
     return [stage * run.layout.gpus // pp for stage in sorted({0, fullest, pp - 1})]
