@@ -117,6 +117,7 @@ def test_a_grid_that_is_killed_resumes_and_stops_at_the_frontier(project):
     assert model["about"]["jobs"]["tp1"]["wall_s"] > 0
     points = read_own_csv(project.results / "layer_costs/gpt/points.csv", POINT_COLUMNS)
     long = [(row["status"], row.get("layers")) for row in points if (row["part"], row["seq_len"]) == ("layer", 128)]
+    # Points late in the grid fit only if the earlier ones have freed all their memory.
     assert long == [("completed", 3), ("completed", 1), ("oom", None), ("skipped", None)]
     (row,) = project.table("cost", "results/layer_costs/gpt/cost_model.json", "-b", 2, "-s", 64, "--layers", 2)
     # GPT keeps 16 tensors of the hidden size for each token.

@@ -52,7 +52,7 @@ def test_real_training_across_nodes_and_again_by_hand(project, cluster):
         "unset_env": "NCCL_GONE",
     }
     project.configure(
-        {"a": native(gpus=[1, 4], verify=True)}, system=system, cluster=settings, network_bench={"max_bytes": 4096}
+        {"a": native(gpus=[1, 4], global_batch_size=8, verify=True)}, system=system, cluster=settings, network_bench={"max_bytes": 4096}
     )
     project.env |= {"HF_TOKEN": "hf_verysecret", "NCCL_GONE": "1", "NCCL_KEPT": "1"}
     assert {row["result"] for row in project.table("doctor", "--configfile", "sweep.yaml", "--profile", "slurm")} == {

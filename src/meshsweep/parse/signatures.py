@@ -54,7 +54,7 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
         "preempted": (r"CANCELLED AT .*DUE TO (?:PREEMPTION|JOB REQUEUE)|PBS: job killed:.*preempt",),
         "node_failure": (
             r"CANCELLED AT .*DUE TO NODE FAILURE|srun: error: Node failure on|PBS: job killed: node .*requested job",
-            r"error: Task launch for .* failed on node|RPC (?:launch|signal).*failed",
+            r"error: Task launch for .* failed on node(?!.*credential revoked)|RPC (?:launch|signal).*failed",
         ),
         "hang": (HANG_MARK,),
         "collective_timeout": (

@@ -49,6 +49,23 @@ class Device:
         with torch.compiler.set_stance("force_eager"), self._memory:
             yield
 
+    @contextlib.contextmanager
+    def running_out_together(self, group: dist.ProcessGroup) -> Iterator[None]:
+        """A rank that runs out of memory alone leaves the others in a collective.
+
+        GPUs that allocate alike fail alike. gloo frees at its own pace, so CPU ranks compare their peaks afterwards.
+        """
+        limit_bytes = self._memory.limit_bytes
+        if group.size() > 1:
+            self._memory.limit_bytes = int(_host_share_gib() * GIB)
+        try:
+            yield
+        finally:
+            self._memory.limit_bytes = limit_bytes
+        peak_bytes = torch.tensor(self._memory.peak_bytes)
+        dist.all_reduce(peak_bytes, dist.ReduceOp.MAX, group)
+        self._memory.check(int(peak_bytes))
+
     def peak_memory_bytes(self) -> int:
         return self._memory.peak_bytes
 
@@ -82,6 +99,10 @@ class Gpu(Device):
 
     @contextlib.contextmanager
     def counting_memory(self) -> Iterator[None]:
+        yield
+
+    @contextlib.contextmanager
+    def running_out_together(self, group: dist.ProcessGroup) -> Iterator[None]:
         yield
 
     def peak_memory_bytes(self) -> int:
@@ -120,14 +141,16 @@ def _keep_freed_memory() -> None:
         mallopt(option, value)  # type: ignore[misc]
 
 
+def _host_share_gib() -> float:
+    """Without a limit of its own, a model that is too large must still not take the host down."""
+    return 0.8 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB / int(os.environ["LOCAL_WORLD_SIZE"])
+
+
 def open_device(placement: Placement, local_rank: int) -> Device:
     if placement.device == "cpu":
         torch.set_num_threads(placement.threads)
         _keep_freed_memory()
-        # Without a limit of its own, a model that is too large must still not take the host down.
-        host_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB
-        share_gib = 0.8 * host_gib / int(os.environ["LOCAL_WORLD_SIZE"])
-        return Device(torch.device("cpu"), placement.memory_gib or share_gib)
+        return Device(torch.device("cpu"), placement.memory_gib or _host_share_gib())
     if local_rank >= torch.cuda.device_count():
         raise RuntimeError(
             f"this node needs {placement.gpus_per_node} GPUs, but torch {torch.__version__} "

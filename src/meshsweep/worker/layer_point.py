@@ -103,7 +103,7 @@ def measure_point(run: Run, point: Point, layers: int, iterations: int, mesh: Me
         device.synchronize()
         return [moments[1] - moments[0], time.perf_counter() - moments[1]]
 
-    with device.counting_memory():
+    with device.running_out_together(mesh.tp.get_group()), device.counting_memory():
         subject = Subject(run, point, layers, mesh, device)
         started = time.perf_counter()
         # A first pass allocates what lasts, such as a library's workspace.

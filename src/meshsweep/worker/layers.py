@@ -46,7 +46,7 @@ def _attempt(grid: LayerGrid, point: Point, mesh: Mesh, device: Device) -> Row:
         except Exception as error:
             traceback.print_exc()
             return {"status": "fail", "evidence": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
-        # The hooks of a model's buckets refer back to it.
+        # A model and its hooks refer to each other.
         gc.collect()
     return {"status": "oom", "evidence": evidence}
 

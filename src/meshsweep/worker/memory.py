@@ -48,6 +48,13 @@ class TensorMemory(TorchDispatchMode):
     def on_change(self, key: int, grown_bytes: int, is_peak: bool) -> None:
         """For a subclass. A storage that is gone is no longer in `sizes`."""
 
+    def check(self, needed_bytes: int) -> None:
+        if self.limit_bytes is not None and needed_bytes > self.limit_bytes:
+            raise torch.OutOfMemoryError(
+                f"CPU rank out of memory. It needs at least {needed_bytes / MIB:.2f} MiB; "
+                f"the limit (system.memory_gib) is {self.limit_bytes / MIB:.2f} MiB."
+            )
+
     def _count(self, storage: torch.UntypedStorage) -> None:
         key, size_bytes = id(storage), storage.nbytes()
         with self._lock:
@@ -58,12 +65,8 @@ class TensorMemory(TorchDispatchMode):
             grown_bytes = size_bytes - self.sizes.get(key, 0)
             self.sizes[key] = size_bytes
             self.live_bytes += grown_bytes
-            if grown_bytes > 0 and self.limit_bytes is not None and self.live_bytes > self.limit_bytes:
-                raise torch.OutOfMemoryError(
-                    f"CPU rank out of memory. Tried to allocate {grown_bytes / MIB:.2f} MiB with "
-                    f"{(self.live_bytes - grown_bytes) / MIB:.2f} MiB in use; the limit (system.memory_gib) is "
-                    f"{self.limit_bytes / MIB:.2f} MiB."
-                )
+            if grown_bytes > 0:
+                self.check(self.live_bytes)
             self.on_change(key, grown_bytes, self.live_bytes > self.peak_bytes)
             self.peak_bytes = max(self.peak_bytes, self.live_bytes)
 

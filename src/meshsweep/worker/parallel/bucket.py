@@ -5,6 +5,7 @@ under a pipeline its FSDP holds every gradient whole until the last micro-batch.
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -68,7 +69,9 @@ class Bucket:
             if seed is not None:
                 weight.initialise(values[self.spans[weight.name]], seed)
             parameter = self._parameters[weight.name] = weight.install(values[self.spans[weight.name]])
-            parameter.register_post_accumulate_grad_hook(functools.partial(self._accumulate, weight.name))
+            # The garbage collector cannot see through this kind of hook, so a strong reference would never be freed.
+            hook = functools.partial(Bucket._accumulate, weakref.proxy(self), weight.name)
+            parameter.register_post_accumulate_grad_hook(hook)
         # Autograd must not take a gather through this alias for a change of the weights that it has saved.
         self.values = values.data
         self.master = self.values[self.own].to(torch.float32, copy=layout.zero_stage == 3)
