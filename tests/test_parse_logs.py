@@ -86,7 +86,10 @@ def test_nanotron_s_suffixes_and_memory(tmp_path):
 @pytest.mark.parametrize(
     ("cause", "text"),
     [
-        ("cancelled", "slurmstepd: error: *** JOB 8 ON n1 CANCELLED AT 2026-01-01T09:40:05 ***\nsrun: error: Task launch for StepId=8.0 failed on node n1: Job credential revoked"),
+        (
+            "cancelled",
+            "slurmstepd: error: *** JOB 8 ON n1 CANCELLED AT 2026-01-01T09:40:05 ***\nsrun: error: Task launch for StepId=8.0 failed on node n1: Job credential revoked",
+        ),
         ("device_oom", "torch.OutOfMemoryError: HIP out of memory. Tried to allocate 2 GiB"),
         (
             "device_oom",

@@ -148,3 +148,9 @@ def test_pairs_of_nodes_take_a_logarithmic_number_of_rounds(count):
     pairs = [pair for pairs in rounds for pair in pairs]
     assert len(set(pairs)) == len(pairs)
     assert all(sum(node in pair for pair in pairs) >= min(2, count - 1) for node in nodes[:: max(1, count // 20)])
+
+
+def test_a_gpu_count_without_any_layout_is_named(project):
+    project.configure({"a": native(gpus=[1, 4])})
+    warning = project.meshsweep("plan", "--configfile", "sweep.yaml").stderr.splitlines()[-1]
+    assert "llama-tiny has no valid layout on 4 GPUs: the micro-batch must divide" in warning

@@ -101,7 +101,7 @@ def test_a_table_with_nothing_completed(project, visit):
 def test_the_playbook(project, visit, data):
     project.meshsweep("report", data / "runs/playbook-h100.csv", "-o", "page.html")
     answer = visit(project.folder / "page.html").inner_text("#answer")
-    assert "44.3%" in answer
+    assert "43.9%" in answer
     assert "does not say on what device" in answer
 
 
@@ -120,7 +120,7 @@ def test_both_reports_of_the_demo(demo, visit):
         "network",
     }
     assert {figure.get_attribute("id") for figure in page.locator("figure").all()} == names
-    assert {path.stem for path in (demo.results / "figures").iterdir()} == names
+    assert {path.stem for path in (demo.results / "figures").glob("*.png")} == names
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 500)")
     demo.call("snakemake", "--report", demo.folder / "all.html", "--config", f"results={demo.results}", cwd=ROOT)
     page = visit(demo.folder / "all.html")

@@ -52,7 +52,10 @@ def test_real_training_across_nodes_and_again_by_hand(project, cluster):
         "unset_env": "NCCL_GONE",
     }
     project.configure(
-        {"a": native(gpus=[1, 4], global_batch_size=8, verify=True)}, system=system, cluster=settings, network_bench={"max_bytes": 4096}
+        {"a": native(gpus=[1, 4], global_batch_size=8, verify=True)},
+        system=system,
+        cluster=settings,
+        network_bench={"max_bytes": 4096},
     )
     project.env |= {"HF_TOKEN": "hf_verysecret", "NCCL_GONE": "1", "NCCL_KEPT": "1"}
     assert {row["result"] for row in project.table("doctor", "--configfile", "sweep.yaml", "--profile", "slurm")} == {
@@ -115,10 +118,7 @@ def test_a_sweep_survives_its_faults(project, cluster):
     assert (timed / "attempts/1/status.txt").read_text() == "timeout\n"
     assert "--time=2\n" in (timed / "bench.slurm").read_text()
     assert "--mem=922M" in (memory / "bench.slurm").read_text()
-    assert (
-        "PartitionNodeLimit" in project.by_experiment()["rejected"]["evidence"]
-        or "sbatch" in project.by_experiment()["rejected"]["evidence"]
-    )
+    assert "would never start it: Partition" in project.by_experiment()["rejected"]["evidence"]
 
 
 def test_a_stopped_rank_is_a_hang_with_every_stack_in_the_log(project):
@@ -247,7 +247,8 @@ def test_a_cluster_without_accounting(project, cluster_without_accounting):
 def test_pbs_as_far_as_slurm_s_wrappers_go(project):
     require(shutil.which("qsub"), "qsub is not installed: apt-get install slurm-wlm-torque")
     # Debian names the wrapper for mpiexec otherwise.
-    (project.folder / "mpiexec").symlink_to(shutil.which("mpiexec.slurm") or shutil.which("mpiexec"))
+    (project.folder / "mpiexec").write_text('#!/bin/sh\nexec mpiexec.slurm "$@"\n')
+    (project.folder / "mpiexec").chmod(0o755)
     project.env["PATH"] = f"{project.folder}:{project.env['PATH']}"
     project.configure(
         {"a": scripted(), "b": scripted("exit 3")},

@@ -224,5 +224,5 @@ def test_the_doctor_says_what_to_mend(project):
     assert {row["result"] for row in project.table("doctor", "--configfile", "sweep.yaml")} == {"ok", "warning"}
     project.configure({"a": native()}, cluster={"python": "/no/such/python"})
     assert "cluster.python" in project.table("doctor", "--configfile", "sweep.yaml", code=1)[-1]["mend"]
-    project.configure({"a": native(gpus=64)}, system="h100-sxm")
+    project.configure({"a": native(gpus=64, global_batch_size=128)}, system="h100-sxm")
     assert "needs 64 GPUs" in project.table("doctor", "--configfile", "sweep.yaml", code=1)[-1]["found"]

@@ -137,8 +137,8 @@ def calibrate(
         raise InputError(f"{table}: {error}") from None
     write_atomic(output, calibration.as_yaml(fitted)) if output else print(calibration.as_yaml(fitted), end="")
     if fitted.calibration.median_error is not None:
-        runs, error = fitted.calibration.runs, fitted.calibration.median_error
-        say(f"Fitted to {runs} runs. Median error on runs held out of the fit: {error:.1%}.")
+        runs, median_error = fitted.calibration.runs, fitted.calibration.median_error
+        say(f"Fitted to {runs} runs. Median error on runs held out of the fit: {median_error:.1%}.")
 
 
 @app.command()

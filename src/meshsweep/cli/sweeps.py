@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import meshsweep
-from meshsweep.cli.output import Output, say, show
+from meshsweep.cli.output import Output, say, show, warn
 
 app = typer.Typer()
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -87,6 +87,8 @@ def plan(
     say(f"{len(candidates.left_out):,} combinations are left out{':' if candidates.left_out else '.'}")
     for reason, count in candidates.reasons:
         say(f"{count:>8,}  {reason}")
+    for gap in candidates.gaps:
+        warn(gap)
 
 
 @app.command(context_settings=_PASS_ON, options_metavar="[RESULTS] [OPTIONS] [SNAKEMAKE ARGUMENTS]")

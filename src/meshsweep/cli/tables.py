@@ -11,7 +11,8 @@ from meshsweep.errors import InputError
 app = typer.Typer()
 
 OptionalSystem = Annotated[
-    str | None, typer.Option(help="The preset or file that describes where they ran, for MFU.", show_default=False)
+    str | None,
+    typer.Option(help="The preset or file that describes where they ran, for MFU and headroom.", show_default=False),
 ]
 
 

@@ -1,6 +1,5 @@
 """Reading a run table that a user hands us."""
 
-import contextlib
 import math
 import typing
 from pathlib import Path
@@ -97,11 +96,17 @@ def _run_of(row: Row) -> Run:
     return Run.from_row(row)
 
 
+def run_if_described(row: Row) -> Run | None:
+    try:
+        return _run_of(row)
+    except ValueError:
+        return None
+
+
 def completed(row: Row, system: System | None = None) -> Row:
     """With every column that follows from the others. Rates come from our own formula wherever the shape is known."""
     derived: Row = {}
-    with contextlib.suppress(ValueError):
-        run = _run_of(row)
+    if run := run_if_described(row):
         derived = {name: value for name, value in run.to_row().items() if value not in (None, "")}
         derived["nnodes"] = system.nodes_for(run.layout.gpus) if system and system.gpus_per_node else None
         rate = row.get("tok/s/gpu") and row["tok/s/gpu"] * run.layout.gpus

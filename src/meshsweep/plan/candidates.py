@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from meshsweep.errors import InputError
-from meshsweep.plan.enumeration import LeftOut, combinations
+from meshsweep.plan.enumeration import OUTSIDE_NNODES, LeftOut, combinations
 from meshsweep.spec.config import Config
 from meshsweep.spec.run import Run
 
@@ -20,6 +20,19 @@ class Candidates:
     @property
     def reasons(self) -> list[tuple[str, int]]:
         return Counter(left.reason for left in self.left_out).most_common()
+
+    @property
+    def gaps(self) -> list[str]:
+        """A line for each model and GPU count that was asked for and has no valid layout."""
+        planned = {(run.experiment, run.model, run.layout.gpus) for run in [*self.runs, *self.outside_limit]}
+        reasons: dict[tuple[str, str, int], Counter[str]] = {}
+        for left in (left for left in self.left_out if left.reason != OUTSIDE_NNODES):
+            if left.cell not in planned:
+                reasons.setdefault(left.cell, Counter())[left.reason] += 1
+        return [
+            f"experiments.{name}: {model} has no valid layout on {gpus} GPUs: {own.most_common(1)[0][0]}"
+            for (name, model, gpus), own in reasons.items()
+        ]
 
     @property
     def outside_limit(self) -> list[Run]:

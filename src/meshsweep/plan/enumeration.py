@@ -18,6 +18,7 @@ from meshsweep.spec.run import Row, Run
 from meshsweep.spec.system import System
 
 MAX_GPUS = 2**20
+OUTSIDE_NNODES = "outside the nnodes axis"
 _ANY = Counts(low=1)
 
 
@@ -27,6 +28,13 @@ class LeftOut:
 
     axes: Row | Run
     reason: str
+
+    @property
+    def cell(self) -> tuple[str, str, int]:
+        """Its experiment, model and GPU count."""
+        if isinstance(self.axes, Run):
+            return self.axes.experiment, self.axes.model, self.axes.layout.gpus
+        return self.axes["experiment"], self.axes["model"], self.axes["gpus"]
 
     def to_row(self) -> Row:
         return (self.axes.to_row() if isinstance(self.axes, Run) else self.axes) | {"reason": self.reason}
@@ -40,7 +48,7 @@ def combinations(name: str, experiment: Experiment, system: System) -> Iterator[
         nnodes = system.nodes_for(gpus)
         known = {"experiment": name, "model": workload.model, "seq_len": workload.seq_len, "gpus": gpus}
         if nnodes not in (experiment.nnodes or _ANY):
-            yield LeftOut(known, "outside the nnodes axis")
+            yield LeftOut(known, OUTSIDE_NNODES)
             continue
         seen = set()
         for split in _splits(experiment, gpus, workload.seq_len, known):

@@ -3,10 +3,25 @@
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.parse.run_table import completed, read_run_table
+from meshsweep.parse.run_table import completed, read_run_table, run_if_described
+from meshsweep.predict.prediction import predict_rows
 from meshsweep.report.page import Report, write_report
 from meshsweep.report.sections import sections_of
-from meshsweep.spec.system import System
+from meshsweep.spec.columns import PREDICTION
+from meshsweep.spec.run import Row
+from meshsweep.spec.system import System, load_system
+
+
+def _add_predictions(rows: list[Row], system: System | None) -> None:
+    """To a table that has none. Memory needs no system, but a step time does."""
+    if any(name in row for row in rows for name in PREDICTION):
+        return
+    described = [(run, row) for row in rows if (run := run_if_described(row))]
+    predictions = predict_rows(
+        [run for run, _ in described], system or load_system({"base": "local", "device": "cuda"})
+    )
+    for (_, row), prediction in zip(described, predictions, strict=True):
+        row |= {name: value for name, value in prediction.items() if value is not None}
 
 
 def write_table_report(table: Path, system: System | None, page: Path, figures: Path | None = None) -> None:
@@ -15,6 +30,7 @@ def write_table_report(table: Path, system: System | None, page: Path, figures: 
     sheet = read_run_table(table).checked()
     sheet.require("gpus" if "gpus" in sheet.columns else "dp")
     rows = [{"gpus": 0} | completed(row, system) for row in sheet.rows]
+    _add_predictions(rows, system)
     unplaced = [
         row for row in rows if row.get("status") == "completed" and not (row.get("device") or row.get("imported"))
     ]

@@ -65,10 +65,11 @@ def _pictures(report: Report, found: Sequence[Contest]) -> list[Picture]:
 
 
 def _headroom(row: Row) -> str:
-    peak_gib, capacity_gib = row.get("peak_memory_gib"), row.get("capacity_gib")
+    peak_gib, capacity_gib = row.get("peak_memory_gib") or row.get("predicted_memory_gib"), row.get("capacity_gib")
+    kind = "" if row.get("peak_memory_gib") else ", predicted"
     if peak_gib and capacity_gib:
-        return f"{words(float(capacity_gib - peak_gib))} GiB ({1 - peak_gib / capacity_gib:.0%})"
-    return f"unknown; peak {words(peak_gib)} GiB" if peak_gib else "not measured"
+        return f"{capacity_gib - peak_gib:.3g} GiB ({1 - peak_gib / capacity_gib:.0%}){kind}"
+    return f"unknown (uses {peak_gib:.3g} GiB{kind})" if peak_gib else "not measured"
 
 
 def _warnings(rows: Sequence[Row]) -> list[str]:

@@ -38,7 +38,7 @@ def load_config(
 ) -> LoadedConfig:
     """Later files win. The default file lies under them only if none of them has work to do."""
     layers = [*(read_mapping(path) for path in paths), dict(overrides or {})]
-    if not any(section in layer for layer in layers for section in WORK_SECTIONS):
+    if not any(section in layer for layer in layers[:-1] for section in WORK_SECTIONS) and not _adds_work(layers[-1]):
         if not default.exists():
             where = f"{paths[-1]}: experiments: missing" if paths else f"{default}: no such file"
             raise InputError(f"{where}; write a config with 'meshsweep init', or name one with --configfile")
@@ -50,6 +50,13 @@ def load_config(
     folder = paths[-1].parent if paths else Path()
     with _naming(source):
         return LoadedConfig(validate(Config, given, folder), source, folder)
+
+
+def _adds_work(overrides: Mapping[str, Any]) -> bool:
+    """An entry without a model only changes the default file's entry of that name."""
+    sections = [overrides[name] for name in WORK_SECTIONS if name in overrides]
+    entries = [entry for section in sections if isinstance(section, Mapping) for entry in section.values()]
+    return bool(sections) and not (entries and all(isinstance(own, Mapping) and "model" not in own for own in entries))
 
 
 def _short(path: Path) -> str:

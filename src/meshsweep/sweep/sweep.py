@@ -140,6 +140,8 @@ class Sweep:
         ]
 
     def write_first_round(self) -> str:
+        for gap in self.candidates.gaps:
+            say(f"warning: {gap}")
         self.invocation.stage(list(self.pending.values()))
         for run, row in self._first.items():
             # The first round is planned before any work may be done, so its dry runs end in verdicts.

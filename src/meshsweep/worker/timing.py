@@ -2,11 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from meshsweep.worker.device import Device
+
+Result = TypeVar("Result")
 
 
 def largest_over_ranks(device: Device, values: Sequence[float]) -> list[float]:
@@ -15,11 +18,20 @@ def largest_over_ranks(device: Device, values: Sequence[float]) -> list[float]:
     return tensor.tolist()
 
 
+def own_time_s(device: Device, call: Callable[[], Result]) -> tuple[float, Result]:
+    """Until this rank's device has finished."""
+    start_s = time.perf_counter()
+    result = call()
+    device.synchronize()
+    return time.perf_counter() - start_s, result
+
+
 def mean_time_s(device: Device, call: Callable[[], object], iterations: int = 1) -> float:
     """The ranks start together, and the work ends when the slowest rank's device has finished."""
+
+    def repeat() -> None:
+        for _ in range(iterations):
+            call()
+
     device.barrier()
-    start_s = time.perf_counter()
-    for _ in range(iterations):
-        call()
-    device.synchronize()
-    return largest_over_ranks(device, [(time.perf_counter() - start_s) / iterations])[0]
+    return largest_over_ranks(device, [own_time_s(device, repeat)[0] / iterations])[0]
