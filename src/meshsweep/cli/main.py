@@ -1,6 +1,7 @@
 """The `meshsweep` command. Each command imports what it needs, so that `--help` is quick."""
 
 import gc
+import io
 import os
 import sys
 
@@ -37,6 +38,9 @@ def _options(
 def main() -> None:
     # Large tables are millions of objects without cycles, which the collector would walk again and again.
     gc.set_threshold(500_000)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Tables are UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="meshsweep")
     except BrokenPipeError:

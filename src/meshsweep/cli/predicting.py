@@ -58,6 +58,7 @@ def _measured(table: Path) -> "list[tuple[Run, Row]]":
 @app.command()
 def predict(table: Table, system: SystemName, layer_costs: LayerCostsFile = None, output: Output = None) -> None:
     """Add predicted step time and memory to each row. Result columns are never read."""
+    from meshsweep.predict.habits import HABITS
     from meshsweep.predict.prediction import predict_rows
     from meshsweep.spec.columns import PREDICTION
 
@@ -69,6 +70,8 @@ def predict(table: Table, system: SystemName, layer_costs: LayerCostsFile = None
     ]
     brief = (*_BRIEF, "predicted_step_time_s", "predicted_memory_gib", "predicted_fits", "predicted_reason")
     show(rows, list(dict.fromkeys([*sheet.columns, *PREDICTION])), output, brief)
+    if unknown := sorted({run.trainer for run in runs if run} - set(HABITS)):
+        warn(f"nothing is known of the trainer {unknown[0][:40]}; its rows are predicted as the built-in trainer's")
     if reasons := [row["predicted_reason"] for row in rows if row["predicted_reason"]]:
         warn(f"{len(reasons)} of {len(rows)} rows lack a prediction; the first: {reasons[0]}")
 

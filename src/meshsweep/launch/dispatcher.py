@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
 from meshsweep.errors import InputError
-from meshsweep.files import write_json
+from meshsweep.files import write_atomic, write_json
 from meshsweep.launch.attempt import EXIT_FILE, LOG_FILE, VERDICT_FILE, Attempt, read_attempt, write_attempt
 from meshsweep.launch.backend import Rejected, Seen, Unavailable
 from meshsweep.launch.closing import INTERRUPTED, closed
@@ -117,7 +117,7 @@ class Dispatcher:
         if self._backend.name == "pbs" and not self._has_submitted and not self._open:
             # PBS cannot be asked beforehand, and the first job is the smallest.
             raise InputError(f"cluster: the first job could not be submitted. PBS says: {message}")
-        (entry.task.folder / LOG_FILE).write_text(message + "\n")
+        write_atomic(entry.task.folder / LOG_FILE, message + "\n")
         self._finish(entry.task, replace(entry.attempt, verdict=Verdict.failure("rejected", message)))
 
     def _hopeless(self, task: Task) -> str:

@@ -34,7 +34,7 @@ class Task:
     nodes: tuple[str, ...] = ()  # the very nodes to run on
 
     def note(self, event: str) -> None:
-        with (self.folder / EVENTS_FILE).open("a") as events:
+        with (self.folder / EVENTS_FILE).open("a", encoding="utf-8") as events:
             events.write(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {event}\n")
 
 

@@ -21,6 +21,7 @@ _LINES_BEFORE_HEADER = 20
 _TRUTH = dict.fromkeys(("true", "yes", "1", "1.0", "wahr", "vrai", "verdadero", "vero"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "0", "0.0", "falsch", "faux", "falso"), False)
 _UNKNOWN = ("", "n/a", "na", "#n/a", "-", "none", "null")
+_FOOTERS = ("total", "totals", "grand total", "sum", "average")
 _SPACES = str.maketrans("\N{MINUS SIGN}", "-", " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}")
 # A number whose mark cannot be one for thousands.
 _CLEAR_DECIMAL = re.compile(r"-?(?:0|\d{4,}|\d{1,3}(?:[.,]\d{3})+)([.,])\d+|-?\d+([.,])(?:\d{1,2}|\d{4,})")
@@ -95,7 +96,7 @@ def read_sheet(path: Path, types: Mapping[str, type], text: str | None = None) -
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=False)
     try:
         header = [unguarded(name.strip()) for name in next(reader)]
-        records = [(skipped + reader.line_num, cells) for cells in reader if "".join(cells).strip() and cells != header]
+        records = [(skipped + reader.line_num, cells) for cells in reader if _is_data(cells) and cells != header]
     except csv.Error as error:
         raise InputError(f"{path}: line {skipped + reader.line_num}: {error}; is a quote left open?") from None
     canonical = {_plain(name): name for name in types}
@@ -115,6 +116,11 @@ def read_sheet(path: Path, types: Mapping[str, type], text: str | None = None) -
         if name:
             _fill(sheet, name, column, _converter(types.get(name, str), mark))
     return sheet
+
+
+def _is_data(cells: Sequence[str]) -> bool:
+    first = next((cell for cell in map(str.strip, cells) if cell), "")
+    return bool(first) and first.lower().rstrip(":") not in _FOOTERS
 
 
 def _fill(sheet: Sheet, name: str, cells: Sequence[str], convert: Callable[[str], Any]) -> None:

@@ -35,8 +35,10 @@ _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
+    # Text that is pasted from a web page has these in place of spaces.
+    text = read_text(path, LIMIT_MIB).replace("\N{NO-BREAK SPACE}", " ")
     try:
-        content = yaml.load(read_text(path, LIMIT_MIB), _Loader)
+        content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         mend = "; indent with spaces, not tabs" if "'\\t'" in str(error.problem) else ""

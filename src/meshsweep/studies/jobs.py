@@ -49,7 +49,7 @@ def run_part(folder: Path) -> None:
 def join_parts(study: Study, parts: list[Path], folder: Path) -> int:
     """Gives the number of points. The files are joined as text, since a study may have millions of rows."""
     for name in (LAYOUTS_FILE, BEST_FILE):
-        with atomic_path(folder / name) as partial, partial.open("w") as joined:
+        with atomic_path(folder / name) as partial, partial.open("w", encoding="utf-8") as joined:
             joined.write(to_csv([], list(columns_of(study))))
             for part in (part for part in parts if (part / name).exists()):
                 with (part / name).open() as stream:
