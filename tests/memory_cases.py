@@ -7,7 +7,6 @@ from meshsweep.spec.families import PRESETS
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Run
 from meshsweep.trainers import native
-from meshsweep.worker.dry import private
 from meshsweep.worker.dry.step import tally_step
 from meshsweep.worker.parallel.mesh import Mesh
 
@@ -49,5 +48,4 @@ def cases(count, seed):
 
 
 def tracked(device, run):
-    with private.hiding_shape_inference():
-        return tally_step(run, Mesh(run, "cpu"), run.layout.batch_accumulation_per_replica)
+    return tally_step(run, Mesh(run, "cpu"), run.layout.batch_accumulation_per_replica)

@@ -23,9 +23,9 @@ def _rank_main(rank, size, folder, device_type, function, arguments):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(size))
     try:
         device = open_device(Placement(device_type, size), rank)
-        backend = "gloo" if device_type == "cpu" else "nccl"
-        timeout = datetime.timedelta(seconds=300)
-        dist.init_process_group(backend, f"file://{folder}/store", timeout, world_size=size, rank=rank)
+        device.join_ranks(
+            datetime.timedelta(seconds=300), init_method=f"file://{folder}/store", world_size=size, rank=rank
+        )
         torch.save(function(device, *arguments), f"{rank}.result")
         dist.barrier()
     except BaseException:

@@ -137,9 +137,11 @@ def test_compiled_layouts(model, layout):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("layout", [{}, {"compile": True}, *(layout for _, layout in QUICK)], ids=str)
+@pytest.mark.parametrize(
+    "layout", [{}, {"dtype": "fp16"}, {"dtype": "fp32"}, {"compile": True}, *(own for _, own in QUICK)], ids=str
+)
 def test_on_gpus(model, layout):
-    run = make_run(model, "bf16", **layout)
+    run = make_run(model, **{"dtype": "bf16"} | layout)
     if torch.cuda.device_count() < run.layout.gpus or not is_valid(run):
         pytest.skip(f"needs {run.layout.gpus} GPUs, and a model that suits the layout")
     assert_as_single_process(model, run, "cuda")

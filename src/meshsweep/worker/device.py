@@ -6,6 +6,7 @@ import datetime
 import os
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,6 +19,7 @@ from meshsweep.worker.environment import cpu_name
 from meshsweep.worker.memory import TensorMemory
 
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_LIBRARIES_BYTES = GIB // 2
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
@@ -31,8 +33,13 @@ class Device:
         self.torch_device = torch_device
         self._memory = TensorMemory(None if limit_gib is None else int(limit_gib * GIB))
 
-    def join_ranks(self, timeout: datetime.timedelta) -> None:
-        dist.init_process_group("gloo", timeout=timeout)
+    def join_ranks(self, timeout: datetime.timedelta, **rendezvous: Any) -> None:
+        # Groups that are made later do not take the world's timeout, and DeviceMesh has no argument for theirs.
+        vars(dist.distributed_c10d).update(default_pg_timeout=timeout, default_pg_nccl_timeout=timeout)
+        dist.init_process_group(timeout=timeout, **self._backend(), **rendezvous)
+
+    def _backend(self) -> dict[str, Any]:
+        return {"backend": "gloo"}
 
     def synchronize(self) -> None:
         """Waits for the work that was queued on the device."""
@@ -53,7 +60,8 @@ class Device:
     def running_out_together(self, group: dist.ProcessGroup) -> Iterator[None]:
         """A rank that runs out of memory alone leaves the others in a collective.
 
-        GPUs that allocate alike fail alike. gloo frees at its own pace, so CPU ranks compare their peaks afterwards.
+        GPUs that allocate alike under one limit fail alike. gloo frees at its own pace, so CPU ranks compare their
+        peaks afterwards.
         """
         limit_bytes = self._memory.limit_bytes
         if group.size() > 1:
@@ -91,8 +99,8 @@ class Gpu(Device):
     activities = (ProfilerActivity.CPU, ProfilerActivity.CUDA)
     matmul_sizes = (2048, 4096, 8192)
 
-    def join_ranks(self, timeout: datetime.timedelta) -> None:
-        dist.init_process_group("nccl", timeout=timeout, device_id=self.torch_device)
+    def _backend(self) -> dict[str, Any]:
+        return {"backend": "nccl", "device_id": self.torch_device}
 
     def synchronize(self) -> None:
         torch.cuda.synchronize(self.torch_device)
@@ -103,6 +111,13 @@ class Gpu(Device):
 
     @contextlib.contextmanager
     def running_out_together(self, group: dist.ProcessGroup) -> Iterator[None]:
+        # NCCL and cuBLAS allocate outside torch's cache, which holds the whole device after running out.
+        torch.cuda.empty_cache()
+        free_bytes, total_bytes = torch.cuda.mem_get_info(self.torch_device)
+        usable_bytes = free_bytes + torch.cuda.memory_reserved(self.torch_device) - _LIBRARIES_BYTES
+        least_bytes = torch.tensor(usable_bytes, device=self.torch_device)
+        dist.all_reduce(least_bytes, dist.ReduceOp.MIN, group)
+        torch.cuda.set_per_process_memory_fraction(max(0.0, int(least_bytes) / total_bytes), self.torch_device)
         yield
 
     def peak_memory_bytes(self) -> int:
@@ -126,8 +141,10 @@ class Gpu(Device):
             "cuda": torch.version.cuda,
             "hip": torch.version.hip,
             "nccl": ".".join(map(str, torch.cuda.nccl.version())),
-            "cudnn": torch.backends.cudnn.version(),
         }
+        # It raises where a module has put an older cuDNN on the path, which we may never call.
+        with contextlib.suppress(RuntimeError):
+            versions["cudnn"] = torch.backends.cudnn.version()
         driver = Path("/sys/module/nvidia/version")
         if driver.exists():
             versions["driver"] = driver.read_text().strip()

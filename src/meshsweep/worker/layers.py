@@ -1,13 +1,12 @@
 """A layer benchmark: each tensor-parallel group works through its share of a grid, and appends rows as it goes."""
 
 import gc
+import re
 import traceback
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import torch
-import torch._dynamo  # torch.optim loads it on first use; here the ranks of a node share that import
 import torch.distributed as dist
 
 from meshsweep.spec.job import Job
@@ -21,6 +20,8 @@ from meshsweep.worker.parallel.mesh import Mesh
 
 # A point that has ended the job this often is given up.
 _MOST_STARTS = 2
+# As torch's allocator says it, and CUDA's libraries.
+_OUT_OF_MEMORY = re.compile("OutOfMemoryError|out of memory|_ALLOC_FAILED")
 
 
 def _settled(point: Point, rows: list[Row]) -> Row | None:
@@ -41,11 +42,11 @@ def _attempt(grid: LayerGrid, point: Point, mesh: Mesh, device: Device) -> Row:
     for layers in range(grid.layers if point.part in ("layer", "decoder") else 1, 0, -1):
         try:
             return measure_point(grid.run_at(point), point, layers, grid.iterations, mesh, device)
-        except torch.OutOfMemoryError as error:
-            evidence = str(error)[:200]
         except Exception as error:
-            traceback.print_exc()
-            return {"status": "fail", "evidence": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+            evidence = " ".join(f"{type(error).__name__}: {error}".split())[:200]
+            if not _OUT_OF_MEMORY.search(evidence):
+                traceback.print_exc()
+                return {"status": "fail", "evidence": evidence}
         # A model and its hooks refer to each other.
         gc.collect()
     return {"status": "oom", "evidence": evidence}

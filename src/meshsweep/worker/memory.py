@@ -5,7 +5,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass_type
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from meshsweep.files import MIB
@@ -27,9 +27,6 @@ class TensorMemory(TorchDispatchMode):
         self._lock = threading.RLock()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(is_traceable_wrapper_subclass_type(kind) for kind in types):
-            # A DTensor turns this call into calls on its local shard, and those come back here.
-            return NotImplemented
         result = func(*args, **(kwargs or {}))
         for tensor in (result,) if isinstance(result, torch.Tensor) else tree_leaves(result):
             # A view of an unknown storage looks into a kernel's scratch space, such as gloo's.

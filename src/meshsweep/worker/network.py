@@ -114,7 +114,8 @@ TRIALS: dict[str, Callable[[Ring], Trial]] = {
 def _scopes(placement: Placement) -> Iterator[tuple[str, int, Any]]:
     """Each scope's name, its number of nodes and this rank's group. All nodes measure their own group at once."""
     if placement.gpus_per_node > 1:
-        yield "intra_node", 1, dist.new_subgroups(placement.gpus_per_node)[0]
+        nodes = torch.arange(placement.gpus).view(placement.nnodes, -1).tolist()
+        yield "intra_node", 1, collectives.own_group(nodes)
     if placement.nnodes > 1:
         yield "inter_node", placement.nnodes, dist.group.WORLD
 

@@ -21,7 +21,7 @@ def _tally_rank(run: Run, rank: int) -> StepTally | str:
         private.join_fake_ranks(rank, run.layout.gpus)
         short = shortened(run)
         mesh = Mesh(short, "cpu")
-        with private.hiding_shape_inference(), private.faking_tensors():
+        with private.faking_tensors():
             return tally_step(short, mesh, run.layout.batch_accumulation_per_replica)
     except Exception as error:
         # Pipelining wraps the error that matters.

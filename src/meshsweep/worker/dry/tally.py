@@ -64,7 +64,7 @@ class Tally(TensorMemory):
         elif "c10d" in func.namespace and (
             kind := next((ours for part, ours in _COLLECTIVES.items() if part in name), "")
         ):
-            ranks = next(filter(None, map(private.group_size, args)), None) or private.size_of_named_group(args[-1])
+            ranks = next(filter(None, map(private.group_size, args)))
             # As nccl-tests counts: the larger of what goes in and what comes out.
             size_bytes = max(leaf.nbytes for leaf in tree_leaves((args, result)) if isinstance(leaf, torch.Tensor))
             is_between_two = kind in ("send", "recv")

@@ -1,7 +1,7 @@
 """Data parallelism with ZeRO 0 to 3, over flat buckets of weights.
 
-torch's DDP rejects DTensor parameters, its ZeRO optimizer keeps neither fp32 gradients nor fp32 master weights, and
-under a pipeline its FSDP holds every gradient whole until the last micro-batch.
+torch's DDP and its ZeRO optimizer keep neither fp32 gradients nor fp32 master weights, and under a pipeline its FSDP
+holds every gradient whole until the last micro-batch.
 """
 
 import functools
@@ -16,7 +16,7 @@ import torch.distributed as dist
 from meshsweep.spec.layout import Layout
 from meshsweep.worker import collectives
 from meshsweep.worker.parallel.mesh import Mesh
-from meshsweep.worker.parallel.weights import Weight, local_part
+from meshsweep.worker.parallel.weights import Weight
 
 # Large enough for full bandwidth, small enough that reducing overlaps the backward pass.
 BUCKET_ELEMENTS = 25_000_000
@@ -36,12 +36,13 @@ class Replication:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype
-    # From ZeRO 2 on, one whole bucket of gradients is on its way at a time. This waits for it.
-    scatters: list[Callable[[], None]] = field(default_factory=list)
+    # From ZeRO 2 on, one whole bucket of gradients is on its way at a time, and these wait for it. Under tensor
+    # parallelism the norms have their own turn, or each layer's would wait for the matrices just before it.
+    scatters: dict[bool, Callable[[], None]] = field(default_factory=dict)
 
-    def finish_scatter(self) -> None:
-        while self.scatters:
-            self.scatters.pop()()
+    def finish_scatter(self, is_tensor_parallel: bool) -> None:
+        if finish := self.scatters.pop(is_tensor_parallel, None):
+            finish()
 
 
 class Bucket:
@@ -53,6 +54,7 @@ class Bucket:
     def __init__(self, weights: Sequence[Weight], replication: Replication, seed: int | None) -> None:
         layout, device = replication.layout, replication.device
         self.weights = weights
+        self._is_tensor_parallel = weights[0].is_tensor_parallel
         self._replication, self._layout, self._mesh = replication, layout, replication.mesh
         self.spans: dict[str, slice] = {}
         size = 0
@@ -91,7 +93,7 @@ class Bucket:
     @property
     def copies(self) -> int:
         """How many ranks and stages hold these same gradients once they are reduced."""
-        over_tp = 1 if self.weights[0].is_tensor_parallel else self._layout.tp
+        over_tp = 1 if self._is_tensor_parallel else self._layout.tp
         return self._layout.replicas // self._layout.zero_shards * over_tp * self.stages
 
     def collect(self) -> None:
@@ -102,7 +104,7 @@ class Bucket:
 
     def _accumulate(self, name: str, parameter: torch.Tensor) -> None:
         assert parameter.grad is not None
-        gradient, parameter.grad = local_part(parameter.grad), None
+        gradient, parameter.grad = parameter.grad, None
         if self._gradients is None:
             self._gradients = self._new_gradients()
         total = self._gradients[self.spans[name]].view(gradient.shape)
@@ -119,7 +121,7 @@ class Bucket:
     def reduce(self) -> None:
         assert self._gradients is not None
         if self._layout.zero_stage >= 2:
-            self._replication.finish_scatter()
+            self._replication.finish_scatter(self._is_tensor_parallel)
             whole, is_first, self._gradients = self._gradients, self._round == 1, None
             work = collectives.reduce_scatter(whole[self.own], whole, group=self._mesh.shards, async_op=True)
 
@@ -127,7 +129,7 @@ class Bucket:
                 work.wait()
                 (self.gradient.copy_ if is_first else self.gradient.add_)(whole[self.own])
 
-            self._replication.scatters.append(finish)
+            self._replication.scatters[self._is_tensor_parallel] = finish
         elif self._round == self._layout.batch_accumulation_per_replica:
             if self._mesh.shards:
                 self._reduction = collectives.reduce_scatter(
@@ -140,13 +142,13 @@ class Bucket:
         if self._round != self._layout.batch_accumulation_per_replica:
             raise RuntimeError(f"a weight missed the gradient of a micro-batch: {sorted(self._missing)}")
         self._round = 0
-        self._replication.finish_scatter()
+        self._replication.finish_scatter(self._is_tensor_parallel)
         if self._reduction:
             self._reduction.wait()
             self._reduction = None
         if self._mesh.shards and self._mesh.copies:
             dist.all_reduce(self.gradient, group=self._mesh.copies)
-        if self._layout.sequence_parallel and not self.weights[0].is_tensor_parallel:
+        if self._layout.sequence_parallel and not self._is_tensor_parallel:
             # Each rank's norms saw only its part of the sequence.
             dist.all_reduce(self.gradient, group=self._mesh.tp.get_group())
 

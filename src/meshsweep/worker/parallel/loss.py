@@ -22,6 +22,10 @@ def _gradient(
     scale: torch.Tensor,
 ) -> torch.Tensor:
     shares_nv = (logits_nv - log_sums_n[:, None]).exp_()
+    if torch.compiler.is_compiling():
+        # A scatter would keep the compiler from fusing all of this, and from doing without the fp32 copy.
+        is_target_nv = (torch.arange(logits_nv.shape[1], device=index_n.device) == index_n[:, None]) & is_own_n[:, None]
+        return ((shares_nv - is_target_nv.float()) * scale).to(logits_nv.dtype)
     return shares_nv.scatter_add_(1, index_n[:, None], -is_own_n[:, None].float()).mul_(scale).to(logits_nv.dtype)
 
 

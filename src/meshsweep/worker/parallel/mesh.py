@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from meshsweep.spec.run import Run
 from meshsweep.spec.sequence import SequenceSplit
+from meshsweep.worker.collectives import own_group
 
 
 class Mesh:
@@ -29,6 +29,8 @@ class Mesh:
         self._groups: dict[tuple[int, int], Any] = {(layout.replicas, 1): mesh["replicas"].get_group()}
         self.shards = self._among_replicas(layout.zero_shards)
         self.copies = self._among_replicas(layout.replicas // layout.zero_shards, stride=layout.zero_shards)
+        # Attention has groups of its own, so that its transfers do not queue behind those of the weights.
+        self._groups.clear()
         self.cp = self._among_replicas(layout.cp)
         self.ulysses = self._among_replicas(split.ulysses)
         self.ring = self._among_replicas(split.ring, stride=split.ulysses)
@@ -44,12 +46,13 @@ class Mesh:
                 [self._rank(stage, first + member * stride, part) for member in range(size)]
                 for stage, first, part in itertools.product(range(layout.pp), firsts, range(layout.tp))
             ]
-            self._groups[size, stride] = dist.new_subgroups_by_enumeration(groups)[0]
+            self._groups[size, stride] = own_group(groups)
         return self._groups[size, stride] if size > 1 else None
 
     def among_stages(self, pp_ranks: Sequence[int]) -> Any:
-        """Every rank must ask, also those that get no group."""
+        """Every rank must ask, also those of other stages, whose group is of no use."""
         if len(pp_ranks) == 1:
             return None
         places = itertools.product(range(self._layout.replicas), range(self._layout.tp))
-        return dist.new_subgroups_by_enumeration([[self._rank(stage, *at) for stage in pp_ranks] for at in places])[0]
+        sets = list(filter(None, (pp_ranks, sorted(set(range(self._layout.pp)) - set(pp_ranks)))))
+        return own_group([[self._rank(stage, *at) for stage in stages] for at in places for stages in sets])

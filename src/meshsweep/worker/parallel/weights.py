@@ -32,16 +32,11 @@ class Weight:
 
     @property
     def local_shape(self) -> torch.Size:
-        return local_part(self.template).shape
+        return (self.template.to_local() if isinstance(self.template, DTensor) else self.template).shape
 
     def install(self, storage: torch.Tensor) -> nn.Parameter:
         """Makes a flat tensor this rank's part of the parameter."""
-        tensor, whole = storage.view(self.local_shape), self.template
-        if isinstance(whole, DTensor):
-            tensor = DTensor.from_local(
-                tensor, whole.device_mesh, whole.placements, run_check=False, shape=whole.shape, stride=whole.stride()
-            )
-        parameter = nn.Parameter(tensor)
+        parameter = nn.Parameter(storage.view(self.local_shape))
         for module, attribute in self.owners:
             module.register_parameter(attribute, parameter)
         return parameter
@@ -67,10 +62,6 @@ class Weight:
         own, inner = chunk_of(sizes[0], mesh.size(), mesh.get_local_rank()), math.prod(sizes[1:])
         stretch = (own.stop - own.start) * inner
         return local // stretch * sizes[0] * inner + own.start * inner + local % stretch
-
-
-def local_part(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def weights_of(model: Transformer) -> list[Weight]:
