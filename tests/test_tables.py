@@ -2,6 +2,7 @@
 
 import csv
 import io
+import os
 from collections import Counter
 
 import pytest
@@ -169,3 +170,17 @@ def test_compare_gates_on_what_got_worse_beyond_noise(project):
     assert "device_name: old card -> (not recorded)" in done.stderr
     assert [row["change"] for row in project.table("compare", "old.csv", "better.csv")] == ["faster"]
     assert "share no measured run" in project.meshsweep("compare", "old.csv", "other.csv", code=2).stderr
+
+
+def test_output_goes_through_a_link_or_a_pipe_and_never_over_the_input(project):
+    write_run_table(project.folder / "runs.csv", [row_of(1.0)])
+    link, pipe = project.folder / "link.csv", project.folder / "pipe"
+    link.symlink_to("target.csv")
+    os.mkfifo(pipe)
+    with os.fdopen(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        for output in (link, pipe):
+            project.meshsweep("import", "runs.csv", "-o", output)
+        assert reader.read() == (project.folder / "target.csv").read_bytes()
+    assert link.is_symlink() and pipe.is_fifo()
+    refused = project.meshsweep("calibrate", "runs.csv", "--system", "h200", "-o", "runs.csv", code=2)
+    assert "would replace" in refused.stderr

@@ -18,6 +18,11 @@ GIB = 2**30
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """A file to write, which becomes `path` once it is whole."""
+    if path.exists() and not path.is_file():
+        # Renaming over a pipe or a device, such as /dev/stdout, would destroy it.
+        yield path
+        return
+    path = path.resolve() if path.is_symlink() else path
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:

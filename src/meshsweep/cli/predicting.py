@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from meshsweep.cli.output import Output, say, show, warn
+from meshsweep.cli.output import Output, say, show, spare, warn
 from meshsweep.errors import InputError
 
 if TYPE_CHECKING:
@@ -97,6 +97,7 @@ def explain(
     from meshsweep.predict.prediction import objection
 
     described, (sheet, runs) = _described_system(system), _planned(table)
+    spare(output, table)
     index = next((i for i, row in enumerate(sheet.rows) if run in (row.get("run_name"), str(i + 1))), None)
     if index is None:
         raise InputError(f"{table}: no row is named or numbered {run}; there are {len(runs)}")
@@ -124,6 +125,7 @@ def calibrate(
     from meshsweep.predict.evidence import Evidence
     from meshsweep.spec.measurements import NETWORK_COLUMNS
 
+    spare(output, table, *(network or []))
     described, results = _described_system(system), _measured(table)
     benched = [
         row
@@ -158,6 +160,7 @@ def suggest(
     from meshsweep.search import suggestion
     from meshsweep.spec.columns import RESULT
 
+    spare(output, candidates, *(measured or []))
     described, (sheet, runs) = _described_system(system), _planned(candidates)
     _warn_of_problems(sheet)
     results = [pair for table in measured or [] for pair in _measured(table)]
@@ -182,6 +185,7 @@ def dry_run(
     from meshsweep.sweep.dry_runs import checked_dry_run
 
     if table.suffix in (".yaml", ".yml"):
+        spare(output, table)
         run = read_run(table)
         runs: list[Run | None] = [run]
         rows, columns, problems = [run.to_row()], list(run.to_row()), {}
@@ -223,6 +227,7 @@ def cost(
     from meshsweep.costs.model import CostModel
     from meshsweep.costs.surface import QUANTITIES, SIZES
 
+    spare(output, model)
     loaded = CostModel.load(model)
     queries = [
         (size, length, decoded)

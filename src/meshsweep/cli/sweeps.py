@@ -10,7 +10,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import meshsweep
-from meshsweep.cli.output import Output, say, show, warn
+from meshsweep.cli.output import Output, say, show, spare, warn
 
 app = typer.Typer()
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -70,6 +70,7 @@ def plan(
     from meshsweep.spec.table import versioned
     from meshsweep.sweep.setting import settle
 
+    spare(output, *(configfile or []))
     loaded = load_config(configfile or [])
     config = settle(loaded, Path(profile).name).config
     with loaded.blamed():

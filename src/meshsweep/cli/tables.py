@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from meshsweep.cli.output import Batch, Output, say, show
+from meshsweep.cli.output import Batch, Output, say, show, spare
 from meshsweep.errors import InputError
 
 app = typer.Typer()
@@ -31,6 +31,7 @@ def import_(
     from meshsweep.spec.system import load_system
     from meshsweep.spec.table import run_table_columns, versioned
 
+    spare(output, *paths)
     batch, described = Batch(), load_system(system) if system else None
     rows = [row for path in paths for row in import_rows(path, described, batch.fail)]
     if rows:
@@ -56,6 +57,7 @@ def report(
     from meshsweep.report.of_table import write_table_report
     from meshsweep.spec.system import load_system
 
+    spare(output, table)
     write_table_report(table, load_system(system) if system else None, output, figures)
     say(f"Report: {output}")
 
@@ -69,6 +71,7 @@ def compare(
     """List what got slower, faster or broken beyond noise. Exits 1 on a regression."""
     from meshsweep.report import comparison
 
+    spare(output, old, new)
     (old_rows, old_setting), (new_rows, new_setting) = comparison.read_side(old), comparison.read_side(new)
     changes, matched, only_old, only_new = comparison.compare(old_rows, new_rows)
     if not matched:

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from meshsweep.errors import InputError
 from meshsweep.parse.run_table import completed, read_run_table, run_if_described
 from meshsweep.predict.prediction import predict_rows
 from meshsweep.report.page import Report, write_report
@@ -25,8 +24,6 @@ def _add_predictions(rows: list[Row], system: System | None) -> None:
 
 
 def write_table_report(table: Path, system: System | None, page: Path, figures: Path | None = None) -> None:
-    if page.exists() and page.samefile(table):
-        raise InputError(f"{page}: the page would replace its own table; choose another name")
     sheet = read_run_table(table).checked()
     sheet.require("gpus" if "gpus" in sheet.columns else "dp")
     rows = [{"gpus": 0} | completed(row, system) for row in sheet.rows]
