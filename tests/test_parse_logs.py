@@ -123,6 +123,25 @@ def test_nanotron_s_suffixes_and_memory(tmp_path):
             "",
             "  distributed_timeout_minutes ........ 10\n    raise OutOfMemoryError: x\nUserWarning: CUDA out of memory may follow",
         ),
+        (
+            "device_oom",
+            "[W socket.cpp:4] [c10d] The server socket has failed to listen (Address already in use).\nRuntimeError: CUDA driver error: out of memory",
+        ),
+        ("device_oom", "ImportError: no apex\ntorch.OutOfMemoryError: CUDA out of memory."),
+        (
+            "time_limit",
+            "job: line 2: module: command not found\n*** JOB 5 ON n1 CANCELLED AT 2025 DUE TO TIME LIMIT ***",
+        ),
+        ("host_oom", "RuntimeError: DataLoader worker (pid 1) is killed by signal: Killed.\nDetected 1 oom_kill event"),
+        ("host_oom", "terminate called after throwing an instance of 'std::bad_alloc'"),
+        ("cancelled", "*** JOB 5 ON n1 CANCELLED AT 2025 ***\nRuntimeError: Connection closed by peer"),
+        ("cancelled", "KeyboardInterrupt"),
+        ("node_failure", "ORTE has lost communication with a remote daemon."),
+        ("network_error", "ncclRemoteError: A call failed\nFatal Python error: Aborted"),
+        ("rejected", "qsub: Unknown queue"),
+        ("error", "x3001: rank 3 exited with code 1"),
+        ("error", "job: line 2: python: command not found"),
+        ("", "Setting NCCL timeout to 1800 s\nXid errors: 0"),
         ("", "ImportError: no apex\nstep:  1  loss: 2.0  tps: 5  mfu: N/A"),
     ],
 )
@@ -172,3 +191,13 @@ def test_a_test_that_does_not_name_itself_is_known_by_its_ratio(tmp_path):
             written(tmp_path, f"{head} 1024 256 float sum 0.10 10.00 {bus} 0e+00 0.2 5.00 1.0 0e+00\n")
         )
         assert (row["collective"], row["time_us"], row["scope"]) == (collective, 0.1, "intra_node")
+
+
+def test_lines_that_are_joined_cut_or_from_a_restart(tmp_path):
+    def line(step, ms):
+        return LINES["megatron"].format(step=step, ms=ms, loss=2.0)
+
+    cut = line(40, 123456)[: line(40, 123456).index("456")]
+    text = "\n".join([line(10, 1000), line(20, 2000) + line(30, 3000), line(20, 4000), cut, ""])
+    found = [(row["run"], row["step"], row["step_time_s"]) for row in read_steps(written(tmp_path, text))]
+    assert found == [(1, 10, 1), (1, 20, 2), (1, 30, 3), (2, 20, 4)]

@@ -77,6 +77,7 @@ def test_a_table_that_went_through_a_spreadsheet(
         (b"dp,tp\n1,2\n1.5,2\n", "line 3: dp: expected a whole number"),
         (b"dp,tp,status\n1,2,done\n", "line 2: status: done is unknown"),
         (b"dp,tp,pp\n1,2,1\n1,2", "line 3: it has 2 cells"),
+        (b"dp;step_time_s\n1;1.425\n", "line 2: step_time_s: .* cannot stand for thousands"),
         (b"dp,format_version\n1,99\n", "newer meshsweep"),
     ],
 )
@@ -184,3 +185,22 @@ def test_output_goes_through_a_link_or_a_pipe_and_never_over_the_input(project):
     assert link.is_symlink() and pipe.is_fifo()
     refused = project.meshsweep("calibrate", "runs.csv", "--system", "h200", "-o", "runs.csv", code=2)
     assert "would replace" in refused.stderr
+
+
+def test_a_job_s_two_logs_are_one_run_with_the_batch_that_it_logged(project):
+    arguments = {"num_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "ffn_hidden_size": 256, "num_experts": 8}
+    arguments |= {"padded_vocab_size": 512, "seq_length": 100, "data_parallel_size": 2, "micro_batch_size": 1}
+    lines = [f"  {name} ........ {value}" for name, value in (arguments | {"global_batch_size": 64}).items()]
+    lines += [f" iteration {n}/ 9 | elapsed time per iteration (ms): 500.0 | global batch size: 4 |" for n in (1, 2, 3)]
+    (project.folder / "job.o12").write_text("\n".join([*lines, ""]))
+    (project.folder / "job.e12").write_text("RuntimeError: CUDA error: out of memory\n")
+    (project.folder / "other.err").touch()
+    (row,) = project.table("import", ".")
+    assert (row["status"], row["tok/s/gpu"]) == ("oom", "400.0")
+    assert "experts" in row["doubt"]
+
+
+def test_tables_of_nothing_but_layouts_and_step_times_are_compared(project):
+    for name, time_s in (("old", 1), ("new", 2)):
+        (project.folder / f"{name}.csv").write_text(f"dp,seq_len,step_time_s\n2,8,{time_s}\n2,16,5\nTotal,24,6\n")
+    assert [row["change_pct"] for row in project.table("compare", "old.csv", "new.csv", code=1)] == ["-50.0"]

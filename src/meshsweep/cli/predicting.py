@@ -1,5 +1,6 @@
 """Commands that say something about runs without making them."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -46,10 +47,11 @@ def _warn_of_problems(sheet: "Sheet") -> None:
         warn(f"{sheet.error(first, sheet.problems[first])} ({len(sheet.problems)} rows are left out)")
 
 
-def _measured(table: Path) -> "list[tuple[Run, Row]]":
-    from meshsweep.parse.run_table import read_run_table, runs_of
+def _measured(table: Path, candidates: "Sequence[Row]" = ()) -> "list[tuple[Run, Row]]":
+    from meshsweep.parse.run_table import fill_in, read_run_table, runs_of
 
     sheet = read_run_table(table)
+    fill_in(sheet, candidates)
     runs = runs_of(sheet) if sheet.rows else []
     _warn_of_problems(sheet)
     return [(run, row) for run, row in zip(runs, sheet.rows, strict=True) if run]
@@ -136,8 +138,12 @@ def calibrate(
         raise InputError(
             f"{table}: it has runs on CPU ranks, which say nothing about {described.name}; use --system local"
         )
+    if len(systems := {row["system"] for _, row in results if "system" in row}) > 1:
+        warn(f"{table}: its runs are from {len(systems)} systems, and are fitted as one")
     try:
-        fitted = calibration.calibrate(described, Evidence.of(results, benched))
+        evidence = Evidence.of(results, benched)
+        calibration.check_scale(described, evidence)
+        fitted = calibration.calibrate(described, evidence)
     except InputError as error:
         raise InputError(f"{table}: {error}") from None
     write_atomic(output, calibration.as_yaml(fitted)) if output else print(calibration.as_yaml(fitted), end="")
@@ -163,7 +169,7 @@ def suggest(
     spare(output, candidates, *(measured or []))
     described, (sheet, runs) = _described_system(system), _planned(candidates)
     _warn_of_problems(sheet)
-    results = [pair for table in measured or [] for pair in _measured(table)]
+    results = [pair for table in measured or [] for pair in _measured(table, sheet.rows)]
     rows = [row for row, run in zip(sheet.rows, runs, strict=True) if run]
     chosen = suggestion.suggest([run for run in runs if run], results, described, count)
     show(

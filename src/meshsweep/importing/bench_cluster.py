@@ -1,10 +1,13 @@
 """The results tree and the summaries of Hugging Face's bench_cluster."""
 
+import contextlib
 import re
 from pathlib import Path
 
+from meshsweep.errors import InputError
 from meshsweep.files import read_text
-from meshsweep.importing.logs import layout_in_name, read_log, timing
+from meshsweep.importing.logged_settings import layout_in_name
+from meshsweep.importing.logs import NO_ENDING, read_log, timing
 from meshsweep.parse.spreadsheet import read_sheet
 from meshsweep.spec.columns import SHAPE
 from meshsweep.spec.run import Row
@@ -83,6 +86,23 @@ def _latest(folder: Path, pattern: str) -> Path | None:
     return max(files, key=lambda path: (len(path.name), path.name), default=None)
 
 
+def _job_id(path: Path | None) -> int:
+    found = re.search(r"_(\d+)", path.name) if path else None
+    return int(found[1]) if found else 0
+
+
+def _timing_in(metrics: Path) -> Row:
+    sheet = read_sheet(metrics, dict.fromkeys((*_METRICS, "iteration"), float))
+    steps = [step for index, step in enumerate(sheet.rows) if index not in sheet.problems]
+    row = timing(
+        [
+            {new: step[name] * factor for name, (new, factor) in _METRICS.items() if step.get(name, -1) > 0}
+            for step in steps
+        ]
+    )
+    return row | {"tok/s/gpu": row.pop("logged_tok/s/gpu", None) or row.get("tok/s/gpu")} if row else {}
+
+
 def read_run_folder(folder: Path) -> Row:
     row = layout_in_name(folder.name) | {"run_name": folder.name, "trainer": "nanotron"}
     row["model"] = folder.absolute().parents[1].name if folder.absolute().parent.name.endswith("_GPUS") else None
@@ -91,21 +111,21 @@ def read_run_folder(folder: Path) -> Row:
     log = _latest(folder, "log*.out")
     logged = (log and read_log(log)) or {}
     # bench_cluster leaves a job that hit its time limit running, and takes an illegal access for out of memory.
-    if row["status"] != "completed" and logged.get("cause"):
-        row |= {name: logged[name] for name in ("status", "cause", "evidence")}
+    has_ending = "status" in logged and not logged.get("evidence", "").startswith(NO_ENDING)
+    if row["status"] != "completed" and (logged.get("cause") or (row["status"] == "running" and has_ending)):
+        row |= {name: logged.get(name) for name in ("status", "cause", "evidence")}
     if row["status"] == "completed":
         row |= {
             name: logged[name] for name in ("step_time_s", "step_time_spread", "tok/s/gpu", "loss") if name in logged
         }
-    if metrics := _latest(folder, "log_metrics*.csv"):
-        row["job_id"] = "".join(re.findall(r"_(\d+)", metrics.name)) or None
-        steps = read_sheet(metrics, dict.fromkeys((*_METRICS, "iteration"), float)).checked().rows
-        own = [
-            {new: step[name] * factor for name, (new, factor) in _METRICS.items() if step.get(name, -1) > 0}
-            for step in steps
-        ]
-        row |= timing(own) if row["status"] == "completed" else {}
-        row["tok/s/gpu"] = row.pop("logged_tok/s/gpu", None) or row.get("tok/s/gpu")
-    if profile := _latest(folder, "profiler.csv"):
-        row |= _passes(next(iter(read_sheet(profile, {"forward": str, "backward": str}).rows), {}))
+    metrics, profile = _latest(folder, "log_metrics*.csv"), _latest(folder, "profiler.csv")
+    row["job_id"] = max((_job_id(path) for path in (log, metrics)), default=0) or None
+    # The metrics may be those of an earlier job. Neither file is needed, so one that cannot be read is passed over.
+    if metrics and row["status"] == "completed" and _job_id(metrics) in (0, row["job_id"]):
+        with contextlib.suppress(InputError):
+            row |= _timing_in(metrics)
+    with contextlib.suppress(InputError):
+        profiled = read_sheet(profile, {"forward": str, "backward": str}).rows if profile else []
+        row |= _passes(profiled[0]) if profiled else {}
+    row["job_id"] = row["job_id"] and str(row["job_id"])
     return {name: value for name, value in row.items() if value is not None}

@@ -1,7 +1,6 @@
 """The results file of nanotron's scaling benchmarks."""
 
 import re
-from collections import Counter
 from pathlib import Path
 
 from meshsweep.parse.dialects import number
@@ -38,12 +37,7 @@ _SIZES = ("num_hidden_layers", "hidden_size", "num_attention_heads")
 def read_nanotron_csv(path: Path, text: str) -> list[Row]:
     sheet = read_sheet(path, COLUMNS, text).checked()
     sheet.require(*TELLTALES, "hidden_size", "seq_len", "dp", "tp", "pp")
-    # The file holds the peak only as the ratio of two columns.
-    peaks = Counter(
-        round(100 * old["mTFLOPs"] / old["mfu"], 2) for old in sheet.rows if old.get("mfu") and "mTFLOPs" in old
-    )
-    peak = {"peak_tflops": peaks.most_common(1)[0][0], "peak_source": "imported"} if peaks else {}
-    return [_row(old, peak) for old in sheet.rows]
+    return [_row(old) for old in sheet.rows]
 
 
 def _playbook_shape(row: Row) -> tuple[str, Shape] | None:
@@ -51,7 +45,7 @@ def _playbook_shape(row: Row) -> tuple[str, Shape] | None:
     return next((pair for pair in shapes if all(getattr(pair[1], size) == row.get(size) for size in _SIZES)), None)
 
 
-def _row(old: Row, peak: Row) -> Row:
+def _row(old: Row) -> Row:
     row = {new: old[name] for name, new in _RENAMED.items() if name in old}
     status = _STATUSES.get(old.get("status", "success" if old.get("tok/s/gpu") else "").lower(), "fail")
     row |= {
@@ -81,7 +75,10 @@ def _row(old: Row, peak: Row) -> Row:
         row["model"] = f"llama-{row.get('num_hidden_layers')}x{row.get('hidden_size')}"
         row.setdefault("intermediate_size", _feed_forward_size(row, old))
     if status == "completed":
-        row |= peak | {"tok/s/gpu": old.get("tok/s/gpu"), "reported_tflops": old.get("mTFLOPs")}
+        row |= {"tok/s/gpu": old.get("tok/s/gpu"), "reported_tflops": old.get("mTFLOPs")}
+        if old.get("mfu") and old.get("mTFLOPs"):
+            # The file holds the peak only as this ratio, which differs from row to row.
+            row |= {"peak_tflops": round(100 * old["mTFLOPs"] / old["mfu"], 2), "peak_source": "imported"}
     row["cause"] = "device_oom" if status == "oom" else None
     row["doubt"] = "; ".join(_doubts(old, row)) or None
     return {name: value for name, value in row.items() if value is not None}

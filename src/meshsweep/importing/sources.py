@@ -1,6 +1,8 @@
 """Telling what kind of results a path holds."""
 
+import functools
 import os
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -16,7 +18,9 @@ from meshsweep.sweep.summary import results_of
 from meshsweep.sweep.tree import Tree
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
-_LOG_SUFFIXES = (".log", ".out", ".err", ".txt")
+# PBS writes NAME.o123 and NAME.e123.
+_LOG_SUFFIX = re.compile(r"\.(?:log|out|err|txt|[oe]\d+|ou|er)")
+_STREAM = re.compile(r"\.(?:out|err|OU|ER|[oe](\d+))(?=(?:\.gz)?$)")
 Fail = Callable[[InputError], None]
 
 
@@ -49,6 +53,19 @@ def _measured_in(tree: Tree) -> list[Row]:
     return [{name: value for name, value in row.items() if value not in (None, "")} for row in rows]
 
 
+def _jobs(files: list[Path]) -> dict[Path, Path | None]:
+    """Each job's log, with its standard error where that is a file of its own."""
+    logs = [file for file in files if _LOG_SUFFIX.fullmatch(_suffix(file)) and file.is_file() and file.stat().st_size]
+    by_job: dict[str, list[Path]] = {}
+    for log in sorted(logs, key=lambda log: _suffix(log).startswith(".e")):
+        by_job.setdefault(_STREAM.sub(r".\1", log.name), []).append(log)
+    return dict(sorted((own[0], own[1] if len(own) > 1 else None) for own in by_job.values()))
+
+
+def _read_job(log: Path, errors: Path | None) -> list[Row]:
+    return list(filter(None, [read_log(log, errors)]))
+
+
 def _read_folder(root: Path, fail: Fail) -> Iterator[tuple[Path, Row]]:
     seen, summaries = set(), []
     for place, folders, names in os.walk(root):
@@ -61,8 +78,8 @@ def _read_folder(root: Path, fail: Fail) -> Iterator[tuple[Path, Row]]:
             folders[:], readers = [], {folder: lambda own: [bench_cluster.read_run_folder(own)]}
         else:
             summaries += [folder / name for name in sorted(names) if "summary" in name and name.endswith(".csv")]
-            logs = [folder / name for name in sorted(names) if _suffix(Path(name)) in _LOG_SUFFIXES]
-            readers = dict.fromkeys(logs, lambda log: list(filter(None, [read_log(log)])))
+            jobs = _jobs([folder / name for name in sorted(names)])
+            readers = {log: functools.partial(_read_job, errors=errors) for log, errors in jobs.items()}
         for path, read in readers.items():
             for row in _rows_or_none(path, read, fail):
                 seen.add((row.get("model"), row.get("run_name")))
@@ -91,12 +108,14 @@ def import_rows(path: Path, system: System | None, fail: Fail) -> list[Row]:
             fail(InputError(f"{path}: the folder holds no results tree, no summary and no training log"))
     else:
         found = [(path, row) for row in _rows_or_none(path, _read_file, fail)]
-    rows = []
+    rows: list[Row] = []
     for source, row in found:
         if system and row.get("peak_source") == "imported" and "peak_tflops" in row:
             row = {name: value for name, value in row.items() if name not in ("peak_tflops", "peak_source")}
         labels = {"imported": True, "source": row.get("source") or str(source)}
         rows.append(({"system": system.name} if system else {}) | completed(row, system) | labels)
+        if rows[-1].get("mfu", 0) > 100:
+            rows[-1].setdefault("doubt", "its MFU is above 100%")
     return rows
 
 

@@ -9,7 +9,7 @@ from meshsweep.spec.measurements import PROGRESS_MARK
 from meshsweep.spec.run import Row
 
 # Shows progress in any of the dialects.
-STEP_FORMS = (r"iteration:? +\d+ ?/ *\d+ \|", r"step: +\d+ .{0,30}loss", PROGRESS_MARK)
+STEP_FORMS = (r"iteration[:= ] *\d+ ?/ *\d+ \|", r"step: +\d+ .{0,30}loss", PROGRESS_MARK)
 ANY_STEP = "|".join(STEP_FORMS)
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
@@ -39,10 +39,12 @@ class Dialect:
     fields: dict[str, tuple[str, float]]
     ending: re.Pattern[str]  # of a line that was not cut short
     before_field: str = r"\| +"
+    separator: str = ":"
 
     @functools.cached_property
     def _pairs(self) -> Callable[[str], list[tuple[str, str]]]:
-        return re.compile(rf"{self.before_field}({'|'.join(map(re.escape, self.fields))}): *([^|\sG]+G?)").findall
+        names = "|".join(map(re.escape, self.fields))
+        return re.compile(rf"{self.before_field}({names}){self.separator} *([^|\sG]+G?)").findall
 
     def values(self, text: str) -> Row:
         row = {}
@@ -72,6 +74,21 @@ DIALECTS = (
             "global batch size": ("global_batch_size", 1),
         },
         re.compile(r"\|\s*$"),
+    ),
+    # Argonne's Megatron-DeepSpeed.
+    Dialect(
+        "megatron",
+        b"iteration_ms=",
+        re.compile(r"iteration= *(\d+)/ *\d+ (\|.*)"),
+        {
+            "elapsed_time_per_iteration_ms": ("step_time_s", 1e-3),
+            "lm loss": ("loss", 1),
+            "tokens_per_gpu_per_second_tgs": ("tok/s/gpu", 1),
+            **dict.fromkeys(("TFLOPs", "[LM]TFLOPs"), ("reported_tflops", 1)),
+            **_same("grad_norm", "global_batch_size"),
+        },
+        re.compile(r"\|\s*$"),
+        separator="=",
     ),
     Dialect(
         "nanotron",

@@ -11,28 +11,36 @@ from meshsweep.parse.verdict import read_verdict
 from meshsweep.spec.measurements import bus_factor
 from meshsweep.spec.run import Row
 
-# The labels of srun, mpirun and our own worker.
-_LABEL = re.compile(r"^(?:\s*\d+: |\[\d+,\d+\]<stdout>:|\[rank\d+@[^\]]*\] )+")
+# What launchers and log collectors put before a line: a task, a host, a tag in brackets or a time.
+_LABEL = re.compile(r"^(?:\s*[\w.-]+(?: \d+)?: |\[[^\]]*\](?:<stdout>)?:? ?|\d{4}-\d\d-\d\dT\S+ )+")
 _ROW = re.compile(
     r"\s*(?P<bytes>\d{1,18})\s+\d+\s+(?P<type>[a-z]\w*)\s+(?:(?P<operation>[a-z]\w*)\s+)?(?P<numbers>(?:[-\d][\d.e+-]*\s+){3}.*)"
 )
-_DEVICE = re.compile(r"#\s+Rank\s+(\d+)\s.*?\bon\s+(\S+)\s+device")
+_DEVICE = re.compile(r"#\s+Rank\s+(\d+)\s+(?:Group\s+(\d+))?.*?\bon\s+(\S+)\s+device")
 _NAME = re.compile(
     r"(all_reduce|all_gather|reduce_scatter|alltoallv?|broadcast|sendrecv|reduce|gather|scatter|hypercube)_perf"
 )
 _NAME_IN_PATH = re.compile(r"all[-_]?reduce|all[-_]?gather|reduce[-_]?scatter|all[-_]?to[-_]?all|broadcast|sendrecv")
 _OURS = {name.replace("_", ""): name for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")}
+_TOLD_APART = (*_OURS.values(), "broadcast", "sendrecv")
 
 
 @dataclass
 class _Test:
     name: str = ""
+    hint: str = ""  # a program's name that the log mentions before it
+    groups: set[str] = field(default_factory=set)
     hosts: dict[int, str] = field(default_factory=dict)
     has_root: bool | None = None
     reduces: bool = False
     checks_in_place: bool | None = None
     root: float | None = None
     rows: list[Row] = field(default_factory=list)
+
+    @property
+    def ranks(self) -> int:
+        """Of one group, where the test splits them. Lines of the list may be lost."""
+        return (max(self.hosts, default=-1) + 1) // max(1, len(self.groups))
 
     def add(self, match: re.Match[str]) -> None:
         words = match["numbers"].split()
@@ -52,7 +60,7 @@ class _Test:
         """A test that does not name itself is known by its columns and by its ratio of the two bandwidths."""
         if self.name:
             return self.name
-        ranks, widest = len(self.hosts), max(self.rows, key=lambda row: row["algbw_gbs"])
+        ranks, widest = self.ranks, max(self.rows, key=lambda row: row["algbw_gbs"])
         has_root = self.root is not None and self.root >= 0
         if self.reduces:
             candidates = ["reduce"] if has_root else []
@@ -65,7 +73,8 @@ class _Test:
             ratio = widest["busbw_gbs"] / widest["algbw_gbs"]
             misses = {name: abs(bus_factor(name, ranks) - ratio) for name in candidates}
             candidates = [name for name in candidates if misses[name] <= min(min(misses.values()), 0.03)]
-        return hint if hint in candidates else " or ".join(candidates) or "unknown"
+        hints = [name for name in (self.hint, hint) if name in candidates or (name and name not in _TOLD_APART)]
+        return hints[0] if hints else " or ".join(candidates) or "unknown"
 
 
 def _our_name(name: str) -> str:
@@ -75,7 +84,7 @@ def _our_name(name: str) -> str:
 
 def read_network(path: Path) -> list[Row]:
     """Out-of-place figures. Where the collective cannot be told, the candidates are joined by `or`."""
-    tests, is_nccl_tests = [_Test()], False
+    tests, is_nccl_tests, mentioned = [_Test()], False, ""
     for block in line_blocks(path):
         for line in without_colour(block).decode(errors="replace").splitlines():
             line = _LABEL.sub("", line)
@@ -85,14 +94,17 @@ def read_network(path: Path) -> list[Row]:
                 if block.endswith(b"\n") or len(match["numbers"].split()) >= 8:
                     test.add(match)
             elif device := _DEVICE.search(line):
-                test.hosts[int(device[1])] = device[2]
+                test.hosts[int(device[1])] = device[3]
+                test.groups |= {device[2]} - {None}
             elif "busbw" in line and "algbw" in line:
                 test.has_root = "root" in line
-            elif ((name := _NAME.search(line)) and "concluded" not in line) or "# nThread" in line:
+            elif "# Collective test starting" in line or "# nThread" in line:
                 if test.rows or test.hosts:
                     tests.append(_Test())
-                tests[-1].name = _our_name(name[1]) if name else tests[-1].name
-                is_nccl_tests |= "# nThread" in line
+                tests[-1].name = _our_name(name[1]) if (name := _NAME.search(line)) else tests[-1].name
+                tests[-1].hint, mentioned, is_nccl_tests = mentioned, "", True
+            elif (name := _NAME.search(line)) and "concluded" not in line:
+                mentioned = _our_name(name[1])
     in_path = _NAME_IN_PATH.search(path.name.lower())
     rows = []
     for test in (test for test in tests if test.rows and (test.has_root is not None or is_nccl_tests)):
@@ -100,7 +112,7 @@ def read_network(path: Path) -> list[Row]:
         scope = nnodes and ("intra_node" if nnodes == 1 else "inter_node")
         shared = {
             "collective": test.collective(_our_name(in_path[0]) if in_path else ""),
-            "ranks": len(test.hosts) or None,
+            "ranks": test.ranks or None,
         }
         rows += [shared | row | {"scope": scope, "nnodes": nnodes} for row in test.rows]
     if not rows:

@@ -2,6 +2,7 @@
 
 import math
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 
 from meshsweep.errors import InputError, suggestion
@@ -30,6 +31,7 @@ _ALIASES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _MAY_BE_ZERO = ("zero_stage", "zero_group_size", "ulysses_degree", "num_decoder_layers", "decoder_seq_len")
 _COUNTS = [name for name, kind in (SHAPE | LAYOUT).items() if kind is int]
 _RATES = ("step_time_s", "tok/s/gpu", "mfu", "model_tflops", "peak_memory_gib", "step_time_spread")
+_OLDER_FILES = (("mbs", "batch_accum", "num_layers"), ("run_name", "forward", "backward"))
 _LARGEST_COUNT = 2**40
 
 
@@ -37,6 +39,8 @@ def read_run_table(path: Path, ignoring_results: bool = False, text: str | None 
     """With `ignoring_results`, result columns stay the text that they are."""
     types = {name: str if ignoring_results and name in RESULT else kind for name, kind in COLUMNS.items()}
     sheet = read_sheet(path, types, text)
+    if any(set(columns) <= set(sheet.columns) for columns in _OLDER_FILES):
+        raise InputError(f"{path}: these are older results; make a run table of them with 'meshsweep import'")
     for name in sheet.columns:
         if types.get(name) is COLUMNS.get(name) and not (ignoring_results and name in RESULT):
             _check_column(sheet, name)
@@ -84,6 +88,18 @@ def runs_of(sheet: Sheet) -> list[Run | None]:
     return runs
 
 
+def fill_in(sheet: Sheet, others: Sequence[Row]) -> None:
+    """Columns on the model and its trainer that the sheet lacks, from other rows that agree on them for a model."""
+    for name in (name for name in (*SHAPE, "trainer") if name not in sheet.columns):
+        values: dict[object, set[object]] = {}
+        for row in others:
+            values.setdefault(row.get("model"), set()).add(row.get(name))
+        known = {model: value for model, own in values.items() if len(own) == 1 and (value := own.pop()) is not None}
+        sheet.columns += [name] if known else []
+        for row in (row for row in sheet.rows if row.get("model") in known):
+            row[name] = known[row.get("model")]
+
+
 def _run_of(row: Row) -> Run:
     needs = [
         ("micro_batch_size",),
@@ -117,6 +133,11 @@ def completed(row: Row, system: System | None = None) -> Row:
         derived["capacity_gib"] = system and system.memory_gib
     if "gpus" not in row and row.get("dp"):
         derived["gpus"] = math.prod(row.get(axis, 1) for axis in ("dp", "tp", "pp", "cp"))
+    if "tok/s/gpu" not in derived and all(map(row.get, ("step_time_s", "seq_len"))):
+        batch = ("dp", "micro_batch_size", "batch_accumulation_per_replica")
+        samples = row.get("global_batch_size") or math.prod(row.get(name, 0) for name in batch)
+        if samples and (gpus := row.get("gpus") or derived.get("gpus")):
+            derived["tok/s/gpu"] = samples * row["seq_len"] / row["step_time_s"] / gpus
     if "status" not in row and (row.get("step_time_s") or row.get("tok/s/gpu")):
         derived["status"] = "completed"
     return {name: value for name, value in derived.items() if value is not None} | row

@@ -11,10 +11,11 @@ class Weight(enum.IntEnum):
     """How much a line proves. A later line replaces an earlier one only if it weighs more."""
 
     AFTERMATH = 1  # a launcher reports that something ended
-    SIGNAL = 2  # somebody ended the job, and may yet say why
-    SYMPTOM = 3  # a rank lost its peers, perhaps because one of them failed
-    VAGUE = 4  # a failure, which the lines just after it may explain
-    DEFINITE = 5
+    COMPLAINT = 2  # of a shell, which may well go on
+    SIGNAL = 3  # somebody ended the job, and may yet say why
+    SYMPTOM = 4  # a rank lost its peers, perhaps because one of them failed
+    VAGUE = 5  # a failure, which the lines just after it may explain
+    DEFINITE = 6
 
 
 class Signature(NamedTuple):
@@ -27,19 +28,26 @@ class Signature(NamedTuple):
 KEYWORDS = (
     *(b"error", b"fail", b"memory", b"kill", b"timeout", b"timed out", b"cancel", b"except", b"signal"),
     *(b"fault", b"xid", b"recogniz", b"not found", b"no such", b"meshsweep: ", b"training", b"net/", b"abort"),
+    *(b"qsub: ", b"bad_alloc", b"interrupt", b"terminat", b"exit", b"has lost", b"no module", b"stopiter", b"outofres"),
+    b"time limit",
 )
 
-FINISHED = re.compile(rf"{FINISHED_MARK}|\[after training is done\]|(?:- |\] )Training completed")
+FINISHED = re.compile(
+    rf"{FINISHED_MARK}|\[after training is done\]|\[exiting program (?:at iteration|after \d)"
+    r"|(?:- |\] )Training completed"
+)
 # Warnings about what a program survived, quoted source lines, and scripts that echo themselves.
 HARMLESS = re.compile(
     r"Call to bind failed|Warning: |\bWARN(?:ING)?\b(?<!NCCL WARN)|NCCL INFO|PMIX ERROR|[Rr]etrying|will retry"
-    r"|^(?:\W*rank\S+ +)*\s*(?:raise |except |\++ |File \"|#)|\.{8,}|error reading|Exception ignored"
+    r"|\[W\d* |error reading|Exception ignored"
+    r"|^(?: *\d+: |\W*rank\S+ +)*\s*(?:raise |except |if |\++ |File \"|#(?!\d))|\w \.{8,} "
 )
 
 _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
     Weight.DEFINITE: {
         "device_oom": (
-            r"(?:CUDA|HIP|XPU|CPU rank) out of memory|(?:CUDA|HIP) error: out of memory|OutOfMemoryError:",
+            r"(?:CUDA|HIP|XPU|CPU rank) out of memory|OutOfMemoryError:",
+            r"(?i:cuda|hip) (?:driver |runtime )?[Ee]rror(?: \(\d+\) )?: out of memory|_DEVICE_ALLOCATION_FAILED",
             r"Failed to (?:CUDA|HIP) (?:c|m)alloc(?! host)|(?i:cuda|hip) failure (?:\d )?'out of memory'",
             r"(?:CUBLAS|CUDNN|HIPBLAS|CUSOLVER)_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
             r"Triton Error \[(?:CUDA|HIP)\]:.* out of memory|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
@@ -47,34 +55,44 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
         ),
         "host_oom": (
             r"oom[-_]kill|(?i:exceeded (?:job |step )?memory limit)|task.*: Out Of Memory|Out of memory: Kill",
-            r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\bMemoryError\b(?::|$)|Cannot allocate memory$",
+            r"DefaultCPUAllocator: (?:can't allocate|not enough) memory|\b(?:_Array)?MemoryError\b(?::|$)",
+            r"(?:\[Errno 12\]|mmap.*:) Cannot allocate memory|(?:fork|malloc)\S*: Cannot allocate memory",
             r"PBS: job killed: [pv]?mem |[Cc]group mem(?:ory|sw)? limit exceeded|OOMKilled|terminate.*std::bad_alloc",
         ),
-        "time_limit": (r"CANCELLED AT .*DUE TO TIME LIMIT|PBS: job killed: (?:walltime|cput)",),
+        "time_limit": (
+            r"CANCELLED AT .*DUE TO TIME LIMIT|PBS: job killed: (?:walltime|cput)",
+            r"time limit for job execution has been reached",
+        ),
         "preempted": (r"CANCELLED AT .*DUE TO (?:PREEMPTION|JOB REQUEUE)|PBS: job killed:.*preempt",),
         "node_failure": (
             r"CANCELLED AT .*DUE TO NODE FAILURE|srun: error: Node failure on|PBS: job killed: node .*requested job",
             r"error: Task launch for .* failed on node(?!.*credential revoked)|RPC (?:launch|signal).*failed",
+            r"[OP]RTE has lost communication",
         ),
         "hang": (HANG_MARK,),
         "collective_timeout": (
             r"Watchdog caught collective operation timeout|watchdog got stuck|Heartbeat monitor timed out",
-            r"Timed out waiting \d+ ?ms for (?:recv|send)|[Mm]onitoredBarrier.*(?:failed|timed out)|NCCL [Tt]imeout",
+            r"Timed out waiting \d+ ?ms for (?:recv|send)|[Mm]onitoredBarrier.*(?:failed|timed out)",
+            r"NCCL [Tt]imeout(?! (?:to|is|of|set|value|in)\b|\s*[:=]\s*\d)",
             r"failed to pass monitoredBarrier|due to a collective timeout|Operation timed out after",
         ),
         "device_error": (
             r"illegal memory access|(?:CUDA|HIP) error: (?:illegal instruction|an illegal|misaligned address)",
-            r"unspecified launch failure|uncorrectable (?:ECC|NVLink) error|\bXid\b.*\d|cudaErrorIllegalAddress",
+            r"unspecified launch failure|uncorrectable (?:ECC|NVLink) error|\bXid (?:\(PCI|\d)|cudaErrorIllegalAddress",
             r"Memory access fault by GPU|HW Exception by GPU|HSA_STATUS_ERROR_(?:MEMORY|EXCEPTION|ILLEGAL)",
             r"(?:CUDA|HIP) error: (?:.*busy or unavailable|unknown error|system not yet initialized|the launch timed)",
             r"Error.*(?:CUDA unknown error|CUDA driver initialization failed)|Error.*GPU (?:is lost|has fallen off)",
+            r"Invalid access of peer GPU memory|Error 802: system not yet|Unable to determine the device handle",
         ),
         "network_error": (
             r"NET/(?:IB|OFI) ?: .*(?:[Cc]ompletion.* (?:error|status)|completed with error|async fatal event)",
             r"(?:Error|failed).*(?:No route to host|Network is unreachable|Name or service not known)",
             r"(?:Error|failed to listen).*(?:EADDRINUSE|[Aa]ddress already in use)",
         ),
-        "rejected": (r"sbatch: error: Batch job submission failed|qsub: .*(?:violates|Unknown queue|exceeds|error)",),
+        "rejected": (
+            r"sbatch: error: Batch job submission failed|qsub: .*(?:violates|Unknown queue|exceed|rejected|error)",
+            r"srun: error: Unable to allocate resources|salloc: error: Job submit/allocate failed",
+        ),
     },
     Weight.VAGUE: {
         "device_error": (r"NCCL error.*unhandled (?:cuda|hip) error|ncclUnhandledCudaError.*failed|_EXECUTION_FAILED",),
@@ -84,24 +102,32 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
             r"remote process exited or there was a network error|nccl(?:Remote|System)Error|unhandled system error",
             r"(?:Error|failed|NET/).*(?:Connection (?:closed|reset|refused|timed out)|Broken pipe|Socket Timeout)",
             r"Dist(?:Network|Store)Error:|Rendezvous(?:Connection|Timeout)Error(?::|$)|NCCL communicator was aborted",
+            r"client socket has timed out|Timed out initializing process group|store->get.*got error",
         ),
     },
     Weight.SIGNAL: {
         "cancelled": (r"\*\*\* JOB \S+ ON \S+ CANCELLED AT|PBS: job killed|srun: forcing job termination",),
     },
+    Weight.COMPLAINT: {"error": (r": command not found|line \d+: .*No such file or directory",)},
     Weight.AFTERMATH: {
-        "cancelled": (rf"{INTERRUPTED_MARK}|SignalException: Process \d+ got signal: \d+",),
+        "cancelled": (
+            rf"{INTERRUPTED_MARK}|SignalException: Process \d+ got signal: \d+|\*\*\* STEP \S+ ON \S+ CANCELLED AT",
+            r"(?:^|[\s\]:])KeyboardInterrupt$",
+        ),
         "error": (
             r"ChildFailedError|CalledProcessError: |ProcessExitedException: |failed \(exitcode: |sigkill_\S+ .*exits",
-            r"meshsweep: rank \d+ (?:exited|was killed)|srun: error: .*(?:Exited with|Killed|Aborted|Segmentation)",
+            r"meshsweep: rank \d+ (?:exited|was killed)|srun: error: .*(?:Exited with|Killed|Aborted|Segm|Bus err)",
             r"exited on signal|died from signal|mpi(?:run|exec) detected that one or more|MPI_ABORT was invoked",
+            r"BAD TERMINATION OF ONE|: rank \d+ exited with code [1-9]|a non-zero exit code\. Per user",
+            r"line \d+: +\d+ (?:Killed|Aborted|Bus error)|worker \(pid \d+\) is killed by signal|Python error: Aborted",
         ),
     },
 }
 _PROGRAM_ERROR = (
     r"(?:^|[\s\]:])(?:[a-z_]\w*\.)*(?:[A-Z]\w*)?(?:Error|Exception)(?:: \S|$)|Unrecognized (?:options|arguments)",
-    r"\.py: error: |meshsweep: error: |Segmentation fault|Fatal Python error|: command not found|srun: (?:error: "
-    r"Unable to create step|fatal|unrecognized)|(?:execve\(\)|can't open file|line \d+):? .*No such file or directory",
+    r"\.py: error: |meshsweep: error: |Segmentation fault|Fatal Python error|: No module named \w|srun: (?:error: "
+    r"Unable to create step|fatal|unrecognized)|(?:execve\(\)|can't open file):? .*No such file or directory",
+    r"(?:^|[\s\]:])(?:StopIteration$|(?:[a-z_]\w*\.)+(?:[A-Z]\w*Failed|OutOfResources): )",
 )
 
 # The first that matches a line counts, so the catch-all for exceptions comes last.

@@ -105,16 +105,18 @@ def read_sheet(path: Path, types: Mapping[str, type], text: str | None = None) -
         raise InputError(f"{path}: the column {twice[0]} is there twice; remove one")
     sheet = Sheet(path, [name for name in names if name], [{} for _ in records], [line for line, _ in records])
     width = max(index for index, name in enumerate(names) if name) + 1
+    is_regular = len(records) > 1 and all(len(cells) >= width for _, cells in records[:-1])
     for index, (_, cells) in enumerate(records):
-        is_cut = index == len(records) - 1 and not text.endswith(("\n", "\r")) and len(cells) < width
+        is_cut = index == len(records) - 1 and len(cells) < width and (is_regular or not text.endswith(("\n", "\r")))
         if is_cut or "".join(cells[len(names) :]).strip():
             sheet.problems[index] = f"it has {len(cells)} cells, but the header has {len(names)}"
         cells += [""] * (len(names) - len(cells))
     by_column = dict(zip(names, zip(*(cells for _, cells in records), strict=False), strict=False))
-    mark = _decimal_mark([cells for name, cells in by_column.items() if types.get(name) in (int, float)], delimiter)
+    mark = _decimal_mark([cells for name, cells in by_column.items() if types.get(name) in (int, float)])
+    is_guess, mark = not mark, mark or ("," if delimiter == ";" else ".")
     for name, column in by_column.items():
         if name:
-            _fill(sheet, name, column, _converter(types.get(name, str), mark))
+            _fill(sheet, name, column, _converter(types.get(name, str), mark, is_guess and "tok" not in name))
     return sheet
 
 
@@ -138,18 +140,21 @@ def _fill(sheet: Sheet, name: str, cells: Sequence[str], convert: Callable[[str]
             sheet.problems.setdefault(index, bad[cell])
 
 
-def _decimal_mark(columns: Sequence[Sequence[str]], delimiter: str) -> str:
+def _decimal_mark(columns: Sequence[Sequence[str]]) -> str:
+    """Empty where no number shows it."""
     matches = (_CLEAR_DECIMAL.fullmatch(cell.strip()) for cells in columns for cell in cells[:200])
     marks = [match[1] or match[2] for match in matches if match and match[0].count(match[1] or match[2]) == 1]
-    return max(",.", key=marks.count) if marks else "," if delimiter == ";" else "."
+    return max(",.", key=marks.count) if marks else ""
 
 
-def _converter(kind: type, mark: str) -> Callable[[str], Any]:
+def _converter(kind: type, mark: str, is_in_doubt: bool) -> Callable[[str], Any]:
     other = "." if mark == "," else ","
     grouped = re.compile(rf"-?[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+(?:[{mark}]\d*)?")
 
     def as_float(cell: str) -> float:
         text = cell.translate(_SPACES).removesuffix("%")
+        if is_in_doubt and kind is float and grouped.fullmatch(text):
+            raise ValueError(f"a number whose '{other}' cannot stand for thousands (add a 0 to its decimals)")
         try:
             return float((text.replace(other, "") if grouped.fullmatch(text) else text).replace(",", "."))
         except ValueError:

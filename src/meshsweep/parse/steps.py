@@ -15,7 +15,7 @@ STEP_LOG_COLUMNS = (
 )
 # Steps that are held back, in case another rank's line for them is still to come.
 WINDOW = 10_000
-_RANK = re.compile(r"^\s*\d+: |[Rr]ank[-_ ]?\d+|DP=\d+\|PP=\d+\|TP=\d+")
+_RANK = re.compile(r"^\s*\d+: |[Rr]ank[-_ ]?\d+|\[default\d+\]|\[\d+,\d+\]<|DP=\d+\|PP=\d+\|TP=\d+")
 _KEYWORDS = (*(dialect.keyword for dialect in DIALECTS), *MEMORY_KEYWORDS)
 
 
@@ -34,8 +34,9 @@ class _Steps:
         """Gives the rows that are now complete."""
         before, last = self._recent.get(rank, (-1, -1))
         done = []
-        # Ranks that carry no label may be a step apart.
-        if step < (last if rank else before) or (self._last and row["trainer"] != self._last["trainer"]):
+        # Ranks that carry no label may be a step apart. Only torchtitan logs on all of them.
+        may_lag = not rank and row["trainer"] == "torchtitan"
+        if step < (before if may_lag else last) or (self._last and row["trainer"] != self._last["trainer"]):
             done = self.flush()
             self.run, self._recent, before, last = self.run + 1, {}, -1, -1
         if step > last:
@@ -73,7 +74,9 @@ def read_steps(path: Path) -> Iterator[Row]:
     for block in line_blocks(path):
         lines = [block[start : block.find(b"\n", start) + 1 or None] for start in line_starts(block, _KEYWORDS)]
         # Latin-1 takes any byte, and numbers are ASCII.
-        for line in without_colour(b"".join(lines)).decode("latin-1").split("\n"):
+        pending = without_colour(b"".join(lines)).decode("latin-1").split("\n")[::-1]
+        while pending:
+            line = pending.pop()
             for dialect in dialects:
                 if match := dialect.line.search(line):
                     break
@@ -84,16 +87,22 @@ def read_steps(path: Path) -> Iterator[Row]:
             if dialect is not dialects[0]:
                 dialects.insert(0, dialects.pop(dialects.index(dialect)))
             step, rest = match.groups()
-            is_cut = block[-1:] != b"\n" and (rest.count(":") < field_count or not dialect.ending.search(rest))
-            row, field_count = dialect.values(rest), rest.count(":")
-            if row and not is_cut and len(step) < 19:
-                rank = _RANK.search(line, 0, match.start())
+            count = rest.count(dialect.separator)
+            if count > field_count and (joined := dialect.line.search(rest)):
+                # Two processes wrote into one line.
+                pending += [rest[joined.start() :], line[: match.start(2) + joined.start()]]
+                continue
+            is_short, is_open = count < field_count, block[-1:] != b"\n"
+            if (is_open and is_short) or ((is_open or is_short) and not dialect.ending.search(rest)):
+                # Its last number may be cut, and a line that the log ends in is not to be trusted at all.
+                rest = "" if is_open else rest[: max(rest.rfind("|"), rest.rfind("  "), 0)]
+            row, field_count = dialect.values(rest), count
+            if row and len(step) < 19:
                 if (size := row.pop("global_batch_size", 0)) and size < 1e18:
                     row["global_batch_size"] = int(size)
                 row["trainer"] = dialect.trainer
-                yield from steps.add(int(step), rank[0] if rank else "", row)
+                yield from steps.add(int(step), "".join(_RANK.findall(line, 0, match.start())), row)
     yield from steps.flush()
     if not steps.count:
-        raise InputError(
-            f"{path}: no training step was found, in the dialect of {', '.join(d.trainer for d in DIALECTS)}"
-        )
+        trainers = ", ".join(dict.fromkeys(dialect.trainer for dialect in DIALECTS))
+        raise InputError(f"{path}: no training step was found, in the dialect of {trainers}")

@@ -8,12 +8,14 @@ from pathlib import Path
 
 import numpy as np
 
+from meshsweep.errors import InputError
 from meshsweep.parse.intervals import Floats, Intervals
 from meshsweep.parse.trace_events import pieces
 from meshsweep.parse.trace_kinds import PHASES, Kind, collective_of, kind_of
 from meshsweep.spec.run import Row
 
 TOP_KERNELS = 5
+_EPOCH_LIKE_US = 1e9
 _MAX_NAMES = 100_000
 _ON_GPU = (Kind.KERNEL, Kind.COPY, Kind.COLLECTIVE)
 _RANK_IN_NAME = re.compile(r"(?:rank|worker)[-_]?(\d+)", re.IGNORECASE)
@@ -58,14 +60,18 @@ def read_trace(path: Path) -> Trace:
     named = [trace.events[kind] for kind in (Kind.KERNEL, Kind.COLLECTIVE, Kind.CPU_COLLECTIVE, Kind.STEP)]
     ignored, operators = trace.events[Kind.IGNORED], trace.events[Kind.CPU_OPERATOR]
     known: dict[tuple[str, str], tuple[_Events, bool]] = {}
-    origin = None
+    origin, has_events = None, False
     for piece in pieces(path):
         if piece.distributed:
             trace.rank, trace.world_size = piece.distributed.rank, piece.distributed.world_size
+        has_events = has_events or any(event.name for event in piece.events)
+        if origin is None:
+            origin = max((event.ts for event in piece.events if event.dur is not None), default=None)
         if len(known) > _MAX_NAMES:
             known.clear()
         for event in piece.events:
-            if event.dur is None:
+            # The profiler sometimes loses an event's start or end, and writes 0 in its place.
+            if event.dur is None or event.dur < 0 or (not event.ts and (origin or 0) > _EPOCH_LIKE_US):
                 continue
             found = known.get((event.cat, event.name))
             if found is None:
@@ -74,14 +80,14 @@ def read_trace(path: Path) -> Trace:
             events, is_named = found
             if events is ignored:
                 continue
-            if origin is None:
-                origin = event.ts
             arguments = event.args
-            events.numbers.extend((event.ts - origin, event.dur, arguments.correlation if arguments else 0))
+            events.numbers.extend((event.ts - (origin or 0), event.dur, arguments.correlation if arguments else 0))
             if is_named:
                 events.time_by_name[(arguments and arguments.collective) or event.name] += event.dur  # type: ignore[assignment]
         if trace.is_gpu:
             del operators.numbers[:]
+    if not has_events:
+        raise InputError(f"{path}: not a profiler trace: it holds no event")
     if trace.rank is None and (in_name := _RANK_IN_NAME.search(path.name)):
         trace.rank = int(in_name[1])
     return trace

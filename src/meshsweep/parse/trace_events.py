@@ -17,6 +17,7 @@ PIECE_BYTES = 4 * MIB
 MAX_PIECE_BYTES = 64 * MIB
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
 _BETWEEN_OBJECTS = re.compile(rb"\}\s*,\s*(?=\{)")
+_UNESCAPED = re.compile(rb'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|((?<=: )-?(?i:nan|inf|infinity)(?=\s*[,}]))|[\\\x00-\x1f]')
 _CUTS_TO_TRY = 4
 
 
@@ -80,7 +81,17 @@ def _decode(text: Any) -> Piece:
     try:
         return _DECODER.decode(text)
     except UnicodeDecodeError:
-        return _DECODER.decode(text.decode(errors="replace"))
+        return _decode(text.decode(errors="replace").encode())
+    except msgspec.DecodeError as error:
+        # The profiler copies names and shapes into its file without escaping them.
+        mended = (
+            _UNESCAPED.sub(lambda match: match[1] or (b"null" if match[2] else b" "), text)
+            if "invalid" in str(error)
+            else text
+        )
+        if mended == text:
+            raise
+        return _decode(mended)
 
 
 def _cut(text: bytes) -> tuple[Piece, int] | None:

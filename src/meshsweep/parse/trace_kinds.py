@@ -20,7 +20,9 @@ class Kind(enum.IntEnum):
 
 PHASES = {"forward": Kind.FORWARD, "backward": Kind.BACKWARD, "optimizer": Kind.OPTIMIZER}
 
-_COMMUNICATION = re.compile(r"^(?:void )?(?:[nr]ccl|mscc?l|nvshmem|deep_ep)|nccl(?:Dev|Sym\w*)?Kernel", re.IGNORECASE)
+_COMMUNICATION = re.compile(
+    r"^(?:void )?(?:[nr]ccl|mscc?l|nvshmem|deep_ep|userbuffers_)|multimem_all_|nccl(?:Dev|Sym\w*)?Kernel", re.IGNORECASE
+)
 _COPY = re.compile(r"Memcpy|Memset|dma\b|CopyHostToDevice|CopyDeviceTo|FillBuffer")
 _MARKS = (
     (Kind.STEP, re.compile(r"ProfilerStep#\d+|train_step")),

@@ -1,5 +1,6 @@
 """The traces of a job's ranks, side by side."""
 
+import statistics
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -55,10 +56,13 @@ def read_ranks(paths: Sequence[Path], warn: Callable[[str], None], fail: Callabl
 
 def _mark_straggler(rows: Sequence[Row]) -> None:
     # The others wait for it inside their collectives, so its own are the shortest.
-    if len({row["rank"] for row in rows}) > 1:
-        last = min(rows, key=lambda row: row["communication_us"])
+    times_us: dict[int, list[float]] = {}
+    for row in rows:
+        times_us.setdefault(row["rank"], []).append(row["communication_us"])
+    if len(times_us) > 1:
+        last = min(times_us, key=lambda rank: statistics.fmean(times_us[rank]))
         for row in rows:
-            row["straggler"] = row is last
+            row["straggler"] = row["rank"] == last
 
 
 def per_step(row: Row, steps: int) -> Row:

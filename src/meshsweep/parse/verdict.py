@@ -14,7 +14,9 @@ _EVIDENCE_LENGTH = 500
 _EXPLANATION_BYTES = 4000
 # Apart, each begins with a literal, which is found many times faster.
 _STEPS = [re.compile(form.encode()) for form in STEP_FORMS]
-_STEP_OF_TOTAL = re.compile(rb"iteration:? +(\d+) ?/ *(\d+) \|")
+_STEP_OF_TOTAL = re.compile(rb"iteration[:= ] *(\d+) ?/ *(\d+) \|")
+_ENDINGS = (Weight.AFTERMATH, Weight.SIGNAL)
+_IMPORT = re.compile("ImportError|ModuleNotFoundError")
 _DIGITS_AS_ONE = bytes.maketrans(b"0123456789", b"1" * 10)
 
 
@@ -67,10 +69,16 @@ class _Judge:
         """Whether the failure is only a printed exception or a symptom, after which training went on."""
         assert self.failure
         is_doubtful = self.failure.verdict.cause == "error" or self.failure.weight < Weight.DEFINITE
-        return is_doubtful and self._has_stepped_since_failure and self.failure.weight > Weight.SIGNAL
+        return is_doubtful and self._has_stepped_since_failure and self.failure.weight not in _ENDINGS
 
 
 def _replaces(later: Finding, first: Finding) -> bool:
+    if first.weight == Weight.SIGNAL and "CANCELLED AT" in first.verdict.evidence:
+        # Ranks that are ended one by one lose their peers and their loaders.
+        return later.weight > first.weight and later.verdict.cause not in ("error", "network_error")
+    if later.verdict.cause == "device_oom" and _IMPORT.search(first.verdict.evidence):
+        # A program that went on to fill its GPU did without that import.
+        return True
     if first.weight == Weight.VAGUE:
         return later.verdict.status == "oom" and later.offset - first.offset < _EXPLANATION_BYTES
     if first.weight == Weight.SYMPTOM and later.verdict.status == "timeout":

@@ -10,6 +10,7 @@ from meshsweep.errors import InputError
 from meshsweep.predict import correction
 from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.fitting import fit
+from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.prediction import UNCALIBRATED_INTERVAL, evaluate, machine_for
 from meshsweep.predict.runs import Runs, Values, as_arrays
 from meshsweep.spec.run import Run
@@ -18,6 +19,7 @@ from meshsweep.spec.tuning import Calibration
 
 MIN_RUNS = 5
 _FOLDS = 5
+_PLAUSIBLE_RATIOS = (0.1, 100)
 _RUNS_FOR_CORRECTION = 50
 # A correction is kept if it takes this share off the error on models that it never saw.
 _WORTHWHILE_GAIN = 0.05
@@ -36,7 +38,10 @@ def _folds(evidence: Evidence) -> tuple[Values, bool]:
     models: dict[object, int] = {}
     folds = np.array([models.setdefault(run.shape, len(models)) for run, _ in evidence.times_s]) % _FOLDS
     is_by_model = len(folds) - np.bincount(folds).max() >= MIN_RUNS - 1
-    return (folds if is_by_model else np.arange(len(folds)) % _FOLDS), bool(is_by_model)
+    # A run's repeats are held out with it.
+    places: dict[object, int] = {}
+    by_run = np.array([places.setdefault(run.identity, len(places)) for run, _ in evidence.times_s]) % _FOLDS
+    return (folds if is_by_model else by_run), bool(is_by_model)
 
 
 def _held_out(system: System, evidence: Evidence, folds: Values) -> Values:
@@ -52,10 +57,22 @@ def _held_out(system: System, evidence: Evidence, folds: Values) -> Values:
     return np.concatenate(found, axis=1)
 
 
+def check_scale(system: System, evidence: Evidence) -> None:
+    """No tuning explains times in another unit, or from quite another machine."""
+    if evidence.times_s and not missing_for_time(system, evidence.times_s[0][0].dtype):
+        ratio = float(np.exp(np.median(_errors(system, evidence.times_s)[1])))
+        if not _PLAUSIBLE_RATIOS[0] < ratio < _PLAUSIBLE_RATIOS[1]:
+            raise InputError(
+                f"its steps take {ratio:.3g} times as long as on {system.name}; "
+                "check that step_time_s is in seconds, and that this is the system that they ran on"
+            )
+
+
 def calibrate(system: System, evidence: Evidence) -> System:
     count = len(evidence.times_s)
-    if count < MIN_RUNS and (count or len(evidence.network) < MIN_RUNS):
-        raise InputError(f"{count} completed runs with a step time are too few to fit; measure at least {MIN_RUNS}")
+    if evidence.distinct_runs < MIN_RUNS and (count or len(evidence.network) < MIN_RUNS):
+        found = f"{evidence.distinct_runs} different completed runs with a step time"
+        raise InputError(f"{found} are too few to fit; measure at least {MIN_RUNS}")
     fitted = system.model_copy(update={"tuning": fit(system, evidence), "base": None})
     if not count:
         return fitted

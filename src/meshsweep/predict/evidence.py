@@ -16,6 +16,10 @@ class Evidence:
     out_of_memory: Sequence[Run] = ()
     network: Sequence[Row] = ()
 
+    @property
+    def distinct_runs(self) -> int:
+        return len({run.identity for run, _ in self.times_s})
+
     @staticmethod
     def of(results: Iterable[tuple[Run, Mapping[str, object]]], network: Sequence[Row] = ()) -> "Evidence":
         sound = [(run, row) for run, row in results if not (objection(run) or row.get("doubt"))]

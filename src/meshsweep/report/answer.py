@@ -55,9 +55,8 @@ class Contest:
 def _with_repeats_pooled(rows: Iterable[Row]) -> list[Row]:
     groups: dict[object, list[Row]] = {}
     for index, row in enumerate(rows):
-        groups.setdefault(
-            re.sub(r"_repeat-\d+", "", row["run_name"]) if row.get("experiment") and "run_name" in row else index, []
-        ).append(row)
+        name = re.sub(r"_repeat-\d+", "", row["run_name"]) if "run_name" in row else index
+        groups.setdefault((name, caveat(row), *map(row.get, Layout.__dataclass_fields__)), []).append(row)
     pooled = []
     for own in groups.values():
         first = min(own, key=lambda row: row.get("repeat") or 0)
@@ -88,7 +87,8 @@ def workload_titles(found: Sequence[Contest]) -> list[str]:
     """A name for each contest's workload, with as much as it takes to tell them apart."""
     firsts = [contest.rows[0] for contest in found]
     details = {"seq_len": "sequence {}", "global_batch_size": "batch {}", "vocab_size": "vocabulary {}", "dtype": "{}"}
-    details |= {"decoder_seq_len": "decoder sequence {}", "patch_size": "patch {}"}
+    details |= {"decoder_seq_len": "decoder sequence {}", "patch_size": "patch {}", "system": "on {}"}
+    details |= {"num_hidden_layers": "{} layers", "hidden_size": "hidden size {}"}
     values: dict[tuple[object, ...], set[object]] = {}
     for row, key in itertools.product(firsts, details):
         values.setdefault((row.get("experiment"), row.get("model"), key), set()).add(row.get(key))

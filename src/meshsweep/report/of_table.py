@@ -32,5 +32,8 @@ def write_table_report(table: Path, system: System | None, page: Path, figures: 
         row for row in rows if row.get("status") == "completed" and not (row.get("device") or row.get("imported"))
     ]
     remarks = [f"{len(unplaced)} completed runs are as the table gives them: it does not say on what device they ran."]
-    report = Report(f"From {table.name}.", rows, sections=sections_of(rows), remarks=remarks if unplaced else [])
+    remarks = remarks if unplaced else []
+    if unranked := sum(row.get("status") == "completed" and not row.get("tok/s/gpu") for row in rows):
+        remarks.append(f"{unranked} completed runs cannot be ranked: they need tok/s/gpu, or seq_len and the batch.")
+    report = Report(f"From {table.name}.", rows, sections=sections_of(rows), remarks=remarks)
     write_report(report, page, figures)

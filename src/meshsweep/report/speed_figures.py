@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from meshsweep.report.answer import Contest, caveat, caveats, workload_titles
 from meshsweep.report.canvas import COLOURS, MAX_SERIES, Picture, finish, log_axis, look, panels, short
+from meshsweep.spec.columns import CONTEST
 from meshsweep.spec.run import Row
 
 _AXES = (
@@ -17,7 +18,7 @@ def _series(found: Sequence[Contest], key: Callable[[Row], object]) -> dict[obje
     """The best runs of the contests, with their titles, in groups. The largest groups are kept."""
     groups: dict[object, list[tuple[str, Row]]] = {}
     for title, contest in zip(workload_titles(found), found, strict=True):
-        if contest.best:
+        if contest.best and contest.best["gpus"]:
             groups.setdefault((key(contest.best), caveat(contest.best)), []).append((title, contest.best))
     largest = sorted(groups, key=lambda name: -len(groups[name]))[:MAX_SERIES]
     return {name: sorted(group, key=lambda pair: pair[1]["gpus"]) for name, group in groups.items() if name in largest}
@@ -32,7 +33,7 @@ def _name(row: Row) -> str:
 
 
 def best_mfu(found: Sequence[Contest]) -> Picture | None:
-    bests = [contest.best for contest in found if contest.best]
+    bests = [contest.best for contest in found if contest.best and contest.best["gpus"]]
     if not bests:
         return None
     column, unit = ("mfu", "MFU (%)") if all(row.get("mfu") for row in bests) else ("tok/s/gpu", "tokens/s per GPU")
@@ -52,7 +53,7 @@ def best_mfu(found: Sequence[Contest]) -> Picture | None:
 
 def scaling(found: Sequence[Contest]) -> Picture | None:
     def workload(row: Row) -> tuple[object, ...]:
-        return _name(row), row.get("seq_len"), row.get("vocab_size"), row.get("dtype")
+        return tuple(row.get(name) for name in CONTEST if name not in ("gpus", "global_batch_size"))
 
     kinds: dict[str, Callable[[Row], object]] = {
         "strong: the same global batch": lambda row: (workload(row), row.get("global_batch_size")),

@@ -107,7 +107,10 @@ BRIEF_RESULT = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "status",
 # Runs that agree in these do the same work on the same number of devices, so they compete.
 CONTEST = (
     "experiment",
+    "system",
     "model",
+    "num_hidden_layers",
+    "hidden_size",
     "vocab_size",
     "seq_len",
     "decoder_seq_len",

@@ -95,7 +95,10 @@ class Run:
             layout["dp"] = max(1, row["gpus"] // Layout(**layout).gpus)
         if not row.get("batch_accumulation_per_replica"):
             samples = row.get("global_batch_size") or (row.get("global_batch_tokens") or 0) // seq_len
-            layout["batch_accumulation_per_replica"] = max(1, samples // Layout(**layout).global_batch_size)
+            count, spare = divmod(samples, Layout(**layout).global_batch_size)
+            if spare:
+                raise ValueError(f"dp x micro_batch_size must divide the global batch of {samples} samples")
+            layout["batch_accumulation_per_replica"] = max(1, count)
         own = {"shape": shape, "layout": Layout(**layout), "seq_len": seq_len}
         own["decoder_seq_len"] = (row.get("decoder_seq_len") or seq_len) if shape.num_decoder_layers else 0
         run = from_plain(Run, {**row, **own})

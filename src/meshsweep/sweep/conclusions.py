@@ -21,7 +21,7 @@ from meshsweep.sweep.tree import Tree
 
 def _fitted(config: Config, evidence: Evidence) -> System:
     count = len(evidence.times_s)
-    if count >= MIN_RUNS:
+    if evidence.distinct_runs >= MIN_RUNS:
         return calibrate(config.system, evidence)
     if count and any(experiment.search == "guided" for experiment in config.experiments.values()):
         # These are the predictions on which the search left runs out.
@@ -40,7 +40,7 @@ def conclude(
     known = [(run, row) for run, row in known_results(results, earlier) if row.get("status")]
     evidence = Evidence.of(known, network)
     system = _fitted(config, evidence)
-    if len(evidence.times_s) >= MIN_RUNS:
+    if evidence.distinct_runs >= MIN_RUNS:
         write_atomic(tree.fitted_system, as_yaml(system))
     else:
         tree.fitted_system.unlink(missing_ok=True)
