@@ -33,7 +33,8 @@ demo's. `--config key=value` overrides a key. A key that is not listed here is a
 - An **axis** takes one value, a list, or `{min: , max: , step: }`. A range without a step stands for the valid values
   in it (`tp`, `pp`, `cp`, `dp`), or for its powers of two.
 - A relative **path** is looked for in the working directory, and then beside the config.
-- Only the keys marked as shell commands ever run as code. All other text stays text.
+- Only the keys marked as shell commands ever run as code. All other text stays text, except that plain
+  `snakemake` itself runs the templates of a file that sets `__use_yte__`.
 - Limits: a file of 1 MiB, 10,000 values on an axis, 500,000 combinations in an experiment, and `max_runs`.
 
 `scripts/write_reference.py` writes this page and `workflow/schemas/config.schema.json` from the code.

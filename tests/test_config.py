@@ -120,3 +120,15 @@ def test_any_value_of_any_key_plans_or_gives_a_message(tmp_path_factory, key, va
         assert planned(tmp_path_factory.mktemp("odd"), {"experiments": {"a": native(**{key: value})}})
     except InputError as error:
         assert "experiments.a" in str(error)
+
+
+def test_a_shape_may_hold_every_shape_column_of_the_run_table(project):
+    shape = {"base": "t5-tiny", "seq_len": 15, "decoder_seq_len": 9, "dtype": "bf16"}
+    project.configure({"a": {"model": shape, "gpus": 1, "global_batch_size": 1, "decoder_seq_len": 7}})
+    (row,) = project.table("plan", "--configfile", "sweep.yaml")
+    assert (row["seq_len"], row["decoder_seq_len"], row["dtype"]) == ("15", "7", "bf16")
+
+
+def test_run_names_a_config_that_snakemake_would_trip_over(project):
+    (project.folder / "sweep.yaml").write_text("experiments:\n\ta: 1\n")
+    assert "sweep.yaml: line 2" in project.run(code=2).stderr

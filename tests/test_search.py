@@ -117,3 +117,12 @@ def test_in_the_workflow_it_goes_on_when_its_budget_grows(project):
     assert [row["is_cheapest"] for row in rows].count("True") == 1
     assert all((project.results / row["config"]).exists() for row in rows)
     assert 'id="search"' in (project.results / "report.html").read_text()
+
+
+@pytest.mark.slow
+def test_a_dry_run_s_objection_does_not_end_the_search(project):
+    experiment = native(seq_len=64, global_batch_size=16, micro_batch_size=[4, 8], recompute=["none", "full"])
+    experiment |= {"search": "guided", "budget": {"runs": 2, "runs_per_round": 1}, "dry_run": True}
+    project.configure({"a": experiment}, system={"device": "cpu", "memory_gib": 0.01478, "peak_tflops": 1})
+    project.run()
+    assert len({row["run_name"] for row in project.summary() if not row.get("repeat")}) == 4

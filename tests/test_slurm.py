@@ -262,14 +262,14 @@ def test_pbs_as_far_as_slurm_s_wrappers_go(project):
 
 
 def test_the_health_check_names_a_node_that_is_really_slow(project):
-    # On n2 the worker shares one core with busy loops, and ends them when it is done.
+    # On n2 the ranks are stopped nine tenths of the time, once they have started.
     (project.folder / "slowed").write_text(
         '[ $SLURMD_NODENAME = n2 ] || exec "$@"\n'
         '"$@" & worker=$!\n'
-        "until grep -q . environment.json 2>/dev/null || ! kill -0 $worker; do sleep 0.01; done\n"
-        "for _ in 1 2 3 4 5 6 7; do taskset -c 0 timeout 100 sh -c 'while :; do :; done' & loops=\"$loops $!\"; done\n"
-        "for rank in $(cat /proc/$worker/task/*/children); do taskset -a -p -c 0 $rank >/dev/null; done\n"
-        "wait $worker; code=$?; kill $loops; exit $code\n"
+        "until [ -e environment.json ] || ! kill -0 $worker; do sleep 0.01; done\n"
+        "ranks=$(cat /proc/$worker/task/*/children)\n"
+        "while kill -STOP $ranks; do sleep 0.03; kill -CONT $ranks; sleep 0.001; done 2>/dev/null\n"
+        "wait $worker\n"
     )
     settings = QUICK | {"max_jobs": 1, "prefix": f'bash "{project.folder}/slowed"'}
     sections = {"system": {"device": "cpu", "gpus_per_node": 1, "peak_tflops": 1}, "health": {"tolerance": 0.6}}

@@ -6,6 +6,7 @@ import statistics
 import sys
 
 import pytest
+import torch
 from support import IS_FIRST_ATTEMPT, ROOT, native, rows_in, scripted, wait_for
 
 from meshsweep.spec.measurements import NETWORK_COLUMNS, STEP_COLUMNS
@@ -112,6 +113,7 @@ def test_an_interrupted_sweep_leaves_no_rank_and_goes_on(project, number):
     workflow.wait(30)
     wait_for(lambda: not project.workers(), timeout_s=10)
     assert (folder / "status.txt").read_text() == "fail\n"
+    assert ("the same command goes on" in (project.folder / "workflow.log").read_text()) == (number == signal.SIGINT)
     project.run()
     assert [(row["status"], row["attempts"], row["step_time_s"]) for row in project.summary()] == [
         ("completed", 1, 0.15),
@@ -199,7 +201,8 @@ def test_a_dry_run_spares_a_run_that_cannot_fit(project):
     experiment = native(seq_len=[16, 2048], dry_run=True, verify="layers", data={"log_samples": True})
     project.configure({"a": experiment}, system={"device": "cpu", "memory_gib": 0.01, "peak_tflops": 1})
     project.run()
-    fitting, hopeless = project.summary()
+    fitting, hopeless, *fallbacks = project.summary()
+    assert [(row["micro_batch_size"], row["recompute"]) for row in fallbacks] == [(1, "none"), (1, "full")]
     assert (fitting["status"], hopeless["status"], hopeless["attempts"]) == ("completed", "skipped", 0)
     assert "dry run needs" in hopeless["evidence"]
     folder = project.results / "a/1_GPUS" / fitting["run_name"]
@@ -226,3 +229,26 @@ def test_the_doctor_says_what_to_mend(project):
     assert "cluster.python" in project.table("doctor", "--configfile", "sweep.yaml", code=1)[-1]["mend"]
     project.configure({"a": native(gpus=64, global_batch_size=128)}, system="h100-sxm")
     assert "needs 64 GPUs" in project.table("doctor", "--configfile", "sweep.yaml", code=1)[-1]["found"]
+
+
+def test_slices_add_up_and_outlast_forcing_and_another_config(project):
+    for limit in ("0:1", "1:2"):
+        project.configure({"a": scripted(micro_batch_size=[1, 2], limit=limit)})
+        project.run()
+    project.run("--forceall")
+    assert [row["attempts"] for row in project.summary()] == [1, 1]
+    project.configure({"a": scripted()}, cluster={"setup": "true"})
+    assert "1 runs that are no longer in the config" in project.run().stderr
+    assert [row["attempts"] for row in project.table("import", "results")] == ["2", "1"]
+
+
+@pytest.mark.cuda
+def test_every_kind_of_job_on_gpus(project):
+    gpus = min(2, torch.cuda.device_count()) or pytest.skip("needs a GPU")
+    layers = {"model": "gpt-tiny", "tp": gpus, "gpus": gpus, "micro_batch_size": 1, "seq_len": 64}
+    experiment = native(gpus=sorted({1, gpus}), profiler=True, verify=True)
+    project.configure({"a": experiment}, system={"device": "cuda"}, network_bench={}, layer_costs={"gpt": layers})
+    project.run()
+    assert all(row["mfu"] > 0 and row["forward_ms"] > 0 and row["parity"] != "mismatch" for row in project.summary())
+    assert {row["status"] for row in read_own_csv(project.results / "layer_costs/gpt/points.csv")} == {"completed"}
+    assert "network bench on" not in (project.results / "report.html").read_text()

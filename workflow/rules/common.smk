@@ -97,7 +97,5 @@ def measure(output):
         raise WorkflowError("the sweep was stopped")
 
 
-def note(log, text, is_shown=False):
+def note(log, text):
     Path(log[0]).write_text(f"{text}\n")
-    if is_shown:
-        print(text, flush=True)

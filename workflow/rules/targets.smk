@@ -131,4 +131,4 @@ rule judge_nodes:
         LOGS / "judge_nodes.log",
     localrule: True
     run:
-        note(log, TARGETS.get("health").collect(), is_shown=True)
+        note(log, TARGETS.get("health").collect())

@@ -11,6 +11,7 @@ import typer
 
 import meshsweep
 from meshsweep.cli.output import Output, say, show, spare, warn
+from meshsweep.errors import InputError
 
 app = typer.Typer()
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -28,7 +29,29 @@ def workflow_folder() -> Path:
     return package / "_workflow" if (package / "_workflow").exists() else package.parents[1]
 
 
+def _values_of(option: str, arguments: list[str]) -> list[str]:
+    values, is_its_turn = [], False
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        if argument.startswith("-"):
+            is_its_turn = name in (option, f"{option}s")
+            values += [value] if is_its_turn and value else []
+        elif is_its_turn:
+            values.append(argument)
+    return values
+
+
 def _snakemake(arguments: list[str]) -> NoReturn:
+    from meshsweep.spec.yaml_file import read_mapping
+
+    # Snakemake reads them first, with a traceback for a bad one, and runs the code in one that asks it to.
+    for path in _values_of("--configfile", arguments):
+        if "__use_yte__" in read_mapping(Path(path)):
+            raise InputError(f"{path}: __use_yte__: unknown key; remove it")
+    for index, (option, name) in enumerate(itertools.pairwise(arguments), 1):
+        shipped = workflow_folder() / "profiles" / name
+        if option == "--profile" and name.isalpha() and shipped.is_dir() and not Path(name).exists():
+            arguments[index] = str(shipped)
     command = [sys.executable, "-m", "snakemake", "--snakefile", str(workflow_folder() / "Snakefile"), *arguments]
     os.execv(sys.executable, command)
 
@@ -113,11 +136,11 @@ def retry(
     if results:
         overrides.append(f"results={results}")
     if options & {"--configfile", "--configfiles"}:
-        named = next((after for before, after in itertools.pairwise(arguments) if "--configfile" in before), None)
-        tree = Tree(results or load_config([Path(named)] if named else []).config.results_folder)
+        tree = Tree(results or load_config([*map(Path, _values_of("--configfile", arguments))]).config.results_folder)
     else:
         tree = Tree(results or (load_config([]).config.results_folder if DEFAULT_CONFIG.exists() else Path("results")))
         tree.read_config()
+        say(f"Using {tree.config}, the config as it was planned. For one that you have changed, add --configfile.")
         arguments += ["--configfile", str(tree.config)]
         overrides += [] if results else [f"results={tree.root}"]
     scheduler = tree.read_state().get("scheduler", "local")

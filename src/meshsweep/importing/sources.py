@@ -14,7 +14,7 @@ from meshsweep.parse.spreadsheet import find_header, read_csv_text
 from meshsweep.spec.columns import COLUMNS
 from meshsweep.spec.run import Row
 from meshsweep.spec.system import System
-from meshsweep.sweep.summary import results_of
+from meshsweep.sweep.summary import all_results_of
 from meshsweep.sweep.tree import Tree
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -49,7 +49,7 @@ def _read_file(path: Path) -> list[Row]:
 
 
 def _measured_in(tree: Tree) -> list[Row]:
-    rows = results_of(tree).values()
+    rows = all_results_of(tree).values()
     return [{name: value for name, value in row.items() if value not in (None, "")} for row in rows]
 
 

@@ -8,6 +8,12 @@ from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.spec.rules import Rule, first_broken
 from meshsweep.spec.run import Row, Run
 
+TOO_LARGE_FOR_DRY_RUN = "its dry run needs"
+
+
+def _is_too_large(row: Row) -> bool:
+    return row.get("cause") == "device_oom" or (row.get("evidence") or "").startswith(TOO_LARGE_FOR_DRY_RUN)
+
 
 def smaller(run: Run) -> Run | None:
     layout = run.layout
@@ -20,7 +26,7 @@ def smaller(run: Run) -> Run | None:
 
 def fallbacks(results: Mapping[Run, Row], rules: Sequence[Rule]) -> dict[Run, Row]:
     """New runs, each with the column that names its origin."""
-    failed = [run for run, row in results.items() if row.get("cause") == "device_oom"]
+    failed = [run for run, row in results.items() if _is_too_large(row)]
     proofs = MemoryProofs()
     for origin in failed:
         proofs.add(origin)

@@ -22,9 +22,22 @@ def noise(*rows: Row) -> float:
     return max(NOISE_FLOOR, *(row.get("step_time_spread") or 0.0 for row in rows))
 
 
+def _flaw(row: Row) -> str:
+    if not math.isfinite(row.get("loss") or 0.0):
+        return "the loss is not finite"
+    if row.get("parity") == "mismatch":
+        return "the losses disagree with the reference layout's"
+    return "the column doubt gives a reason" if row.get("doubt") else ""
+
+
 def is_recommendable(row: Row) -> bool:
-    is_sound = row.get("parity") != "mismatch" and not row.get("doubt") and math.isfinite(row.get("loss") or 0.0)
-    return row.get("status") == "completed" and bool(row.get("tok/s/gpu")) and is_sound
+    return row.get("status") == "completed" and bool(row.get("tok/s/gpu")) and not _flaw(row)
+
+
+def unsound(rows: Iterable[Row]) -> list[str]:
+    """A sentence for each reason why completed runs are never recommended."""
+    flaws = Counter(_flaw(row) for row in rows if row.get("status") == "completed")
+    return [f"Left out, since {flaw}: {count} of the completed runs." for flaw, count in flaws.items() if flaw]
 
 
 @dataclass(frozen=True)
@@ -48,7 +61,7 @@ class Contest:
     @property
     def certainty(self) -> str:
         if self.lead is None:
-            return "the only completed layout"
+            return f"the only {'sound' if unsound(self.rows) else 'completed'} layout"
         return f"{self.lead:.1%} ahead, {'beyond' if self.is_clear else 'within'} noise"
 
 
@@ -131,6 +144,14 @@ def status_counts(rows: Iterable[Row]) -> str:
     )
 
 
+def _largest_that_fit(rows: Sequence[Row]) -> list[str]:
+    largest: dict[tuple[str, int, str], int] = {}
+    for row in (row for row in rows if row.get("probes") and row["status"] == "completed"):
+        key = (row["experiment"], row["gpus"], row["probes"])
+        largest[key] = max(largest.get(key, 0), row[row["probes"]])
+    return [f"{name}, {gpus} GPUs: {axis} {size:,} fits" for (name, gpus, axis), size in largest.items()]
+
+
 def closing_words(rows: Sequence[Row], report: Path) -> str:
     found = contests(row for row in rows if not row.get("probes"))
     lines, previous = ["", *(["Best layout for each GPU count"] if found else [])], None
@@ -144,7 +165,9 @@ def closing_words(rows: Sequence[Row], report: Path) -> str:
                 f"{gpus}{best['run_name']}  {'; '.join(filter(None, [*figures, contest.certainty, caveat(best)]))}"
             )
         else:
-            lines.append(f"{gpus}no run to recommend ({status_counts(contest.rows)})")
+            why = next((f": {row['evidence']}" for row in contest.rows if row.get("evidence")), "")
+            lines.append(f"{gpus}no run to recommend ({status_counts(contest.rows)}){why[:160]}")
+    lines += [*_largest_that_fit(rows), *unsound(rows)]
     if any(row.get("rehearsal") for row in rows):
         lines.append("A CPU rehearsal's ranks shared cores: its timings say nothing about GPUs.")
     return "\n".join([*lines, f"{len(rows)} runs: {status_counts(rows)}", f"Report: {report}", ""])

@@ -11,7 +11,16 @@ import jinja2
 import meshsweep
 from meshsweep.files import write_atomic
 from meshsweep.report import memory_figures, speed_figures, time_figures
-from meshsweep.report.answer import Contest, caveat, caveats, contests, layout_words, status_counts, workload_titles
+from meshsweep.report.answer import (
+    Contest,
+    caveat,
+    caveats,
+    contests,
+    layout_words,
+    status_counts,
+    unsound,
+    workload_titles,
+)
 from meshsweep.report.canvas import Picture, styled
 from meshsweep.report.tables import Table, table_of, words
 from meshsweep.spec.columns import LAYOUT
@@ -119,7 +128,7 @@ def write_report(report: Report, path: Path, figure_folder: Path | None = None) 
     page = environment.get_template("report.html").render(
         report=report,
         version=meshsweep.__version__,
-        warnings=[*_warnings(report.rows), *report.remarks],
+        warnings=[*_warnings(report.rows), *unsound(report.rows), *report.remarks],
         answers=answers,
         pictures=pictures,
         failures=_failures(report.rows),

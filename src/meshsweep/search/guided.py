@@ -15,6 +15,7 @@ from meshsweep.spec.system import System
 # Below this chance of beating the best, a layout is not worth a run; below the other, a tie is settled first.
 WORTH_TRYING = 0.05
 _WORTH_MORE_THAN_A_REPEAT = 0.25
+_REASONS_TO_LEAVE = ("the guided search chose likelier layouts", "the guided search's budget ran out before it")
 
 
 def contest_of(run: Run) -> Hashable:
@@ -58,7 +59,7 @@ def guided_round(
     by_contest: dict[Hashable, dict[Run, Row]] = {contest_of(run): {} for run in candidates}
     for run, row in results.items():
         by_contest.setdefault(contest_of(run), {})[run] = row
-    if any(row.get("status") == "skipped" and "attempts" not in row for row in results.values()):
+    if any(row.get("evidence") in _REASONS_TO_LEAVE for row in results.values()):
         return {}
     evidence = Evidence.of(known)
     found = prospects(Belief(system, evidence), evidence, untried, contest_of, budget.runs_per_round)
@@ -96,5 +97,4 @@ def guided_round(
     is_promising = {
         prospect.run for own in found.values() for prospect in own if prospect.chance_of_winning >= WORTH_TRYING
     }
-    reasons = ("the guided search found it unlikely to fit and win", "the guided search's budget ran out before it")
-    return {run: {"status": "skipped", "evidence": reasons[run in is_promising]} for run in untried}
+    return {run: {"status": "skipped", "evidence": _REASONS_TO_LEAVE[run in is_promising]} for run in untried}

@@ -20,6 +20,8 @@ from meshsweep.spec.run import Run
 from meshsweep.spec.search_settings import Budget, GivenBudget
 from meshsweep.spec.validation import TRUSTED_PATHS, ExistingPath, KeyProblem, Section, shown
 
+_LIFTED = ("seq_len", "decoder_seq_len", "dtype")
+
 
 def _find_model(given: Any, info: ValidationInfo) -> Model:
     try:
@@ -228,6 +230,25 @@ class Experiment(Section):
             records_layers=self.verify == "layers",
             options=self.trainer_options or None,
         )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lift_from_shapes(cls, given: Any) -> Any:
+        """These columns of a shape are axes too, and the experiment's own values win."""
+        models = given.get("model") if isinstance(given, dict) else None
+        models = models if isinstance(models, list) else [models]
+        if not any(isinstance(model, dict) and model.keys() & _LIFTED for model in models):
+            return given
+        lifted: dict[str, Any] = {}
+        for key in (key for key in _LIFTED if key not in given):
+            values = [model[key] for model in models if isinstance(model, dict) and model.get(key)]
+            if any(value != values[0] for value in values):
+                raise KeyProblem("model", f"the shapes differ in {key}; give each an experiment of its own")
+            lifted |= {key: values[0]} if values else {}
+        if all(isinstance(model, dict) and model.get("image_size") for model in models):
+            lifted.pop("seq_len", None)
+        shapes = [{k: own[k] for k in own if k not in _LIFTED} if isinstance(own, dict) else own for own in models]
+        return given | lifted | {"model": shapes}
 
     @model_validator(mode="after")
     def _consistent(self) -> "Experiment":

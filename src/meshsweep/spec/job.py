@@ -100,6 +100,7 @@ class Job:
     program: Program | None = None
     env: dict[str, str] = field(default_factory=dict)
     unset_env: tuple[str, ...] = ()
+    stack: str = ""  # a hash of the settings that choose its software and its kind of node
     startup_timeout_s: float = 1800
     hang_timeout_s: float = 600
 

@@ -18,7 +18,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
 class InlineModel(Section):
-    """A model given by its shape."""
+    """A model given by its shape. It may also hold the experiment's `seq_len`, `decoder_seq_len` and `dtype`."""
 
     name: str | None = None
     """The `model` column. By default, the experiment's name."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from meshsweep.launch.attempt import Attempt, read_attempt, write_attempt
+from meshsweep.launch.attempt import Attempt, read_attempt, read_exit, write_attempt
 from meshsweep.launch.backend import Backend, Seen, Unavailable
 from meshsweep.launch.closing import INTERRUPTED, closed
 from meshsweep.launch.places import open_backend
@@ -51,7 +51,8 @@ def refresh_statuses(tree: Tree) -> bool:
 def cancel(tree: Tree) -> int:
     """Stops the workflow and the sweep's own jobs, and gives the number of jobs that were in flight."""
     tree.read_config()
-    in_flight = sum(bool((attempt := read_attempt(folder)) and attempt.is_open) for folder in tree.job_folders())
+    attempts = {folder: read_attempt(folder) for folder in tree.job_folders()}
+    in_flight = sum(bool(own and own.is_open and read_exit(folder).code is None) for folder, own in attempts.items())
     tree.cancel_request.touch()
     descriptor = wait_for_lock(tree, _STOP_WAIT_S)
     try:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from meshsweep.files import digest, write_json
 from meshsweep.plan import validity
+from meshsweep.plan.fallback import TOO_LARGE_FOR_DRY_RUN
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.system import System
@@ -46,7 +47,7 @@ def objection(run: Run, system: System, cache: Path) -> Row:
     if system.memory_gib and found["dry_run_memory_gib"] > system.memory_gib:
         return {
             "status": "skipped",
-            "evidence": f"its dry run needs {found['dry_run_memory_gib']:.4g} GiB for tensors alone",
+            "evidence": f"{TOO_LARGE_FOR_DRY_RUN} {found['dry_run_memory_gib']:.4g} GiB for tensors alone",
         }
     return {}
 

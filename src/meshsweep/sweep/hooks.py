@@ -1,5 +1,6 @@
 """The joint between Snakemake and a sweep: its config, its signals and its last words."""
 
+import atexit
 import contextlib
 import os
 import signal
@@ -13,6 +14,7 @@ from snakemake.common.configfile import load_configfile
 from snakemake.utils import update_config
 
 from meshsweep.errors import InputError
+from meshsweep.health.findings import HEALTH_COLUMNS, HEALTH_FILE, words_on
 from meshsweep.report.answer import closing_words
 from meshsweep.spec.config_files import DEFAULT_CONFIG, LoadedConfig, load_config, overrides_in
 from meshsweep.spec.table import read_own_csv
@@ -80,6 +82,9 @@ def on_start(workflow: Any, sweep: Sweep, targets: Targets) -> None:
         invocation.start()
 
     def stop(number: int, frame: object) -> None:
+        if not invocation.supervisor.error:
+            atexit.unregister(say)
+            atexit.register(say, "the sweep was interrupted; the same command goes on from here")
         invocation.supervisor.ask_to_stop()
         raise KeyboardInterrupt
 
@@ -93,8 +98,8 @@ def on_success(sweep: Sweep, targets: Targets) -> None:
     sweep.invocation.supervisor.stop()
     tree = sweep.tree
     if targets.has_health:
-        return
-    if tree.report.exists() and sweep.config.experiments and sweep.round_file(1).exists():
+        print(words_on(read_own_csv(tree.health / HEALTH_FILE, HEALTH_COLUMNS), tree.health), flush=True)
+    elif tree.report.exists() and sweep.config.experiments and sweep.round_file(1).exists():
         print(closing_words(read_own_csv(tree.summary), tree.report), flush=True)
     elif tree.report.exists():
         print(f"Report: {tree.report}", flush=True)

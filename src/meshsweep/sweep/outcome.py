@@ -36,8 +36,10 @@ def standing(folder: Path, gpus: int) -> Row:
 
 
 def read_environment(folder: Path) -> Row:
-    path = folder / ENVIRONMENT_FILE
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    try:
+        return json.loads((folder / ENVIRONMENT_FILE).read_bytes())
+    except (FileNotFoundError, ValueError):
+        return {}
 
 
 def read_steps(folder: Path) -> list[Row]:

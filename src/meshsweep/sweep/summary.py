@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from meshsweep.launch.attempt import CONFIG_FILE
 from meshsweep.spec.config import Config
+from meshsweep.spec.job import read_run
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.table import write_run_table
 from meshsweep.sweep.outcome import outcome
@@ -22,6 +24,17 @@ def collect(tree: Tree, config: Config, planned: Mapping[Run, Row]) -> dict[Run,
 
 def results_of(tree: Tree) -> dict[Run, Row]:
     return collect(tree, tree.read_config(), read_planned(tree.plan))
+
+
+def all_results_of(tree: Tree) -> dict[Run, Row]:
+    """With the runs that only earlier configs planned."""
+    results, system = results_of(tree), tree.read_config().system
+    planned = {tree.root / run.folder for run in results}
+    for folder in tree.job_folders():
+        if folder not in planned and folder.parent.name.endswith("_GPUS"):
+            run = read_run(folder / CONFIG_FILE)
+            results[run] = run.to_row() | outcome(tree, run, system)
+    return results
 
 
 def summary_rows(tree: Tree, earlier: Sequence[tuple[Run, Row]] = ()) -> list[Row]:

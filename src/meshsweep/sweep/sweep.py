@@ -50,11 +50,9 @@ class Sweep:
         state = self.tree.read_state()
         self._rounds_folder = self.tree.private / state.get("rounds", "none")
         self.is_finished = not self.config.experiments or (state.get("digest") == self._digest and self._is_finished())
-        self._first: dict[Run, Row] = {}
         self.pending: dict[Path, Task] = {}
         if not self.is_finished:
             self._rounds_folder = self.tree.private / f"rounds-{uuid.uuid4().hex[:8]}"
-            self._first = self._first_round()
             tasks = invocation.unfinished([*self.benches, *self._tasks(self._first)])
             self.pending = {task.folder: task for task in tasks}
 
@@ -93,7 +91,8 @@ class Sweep:
             say(f"dry run of {run.folder}")
         return found or objection(run, self.config.system, self.tree.private / "dry_runs")
 
-    def _first_round(self) -> dict[Run, Row]:
+    @functools.cached_property
+    def _first(self) -> dict[Run, Row]:
         """A guided search goes on from the runs that it has begun, and from the imported ones."""
         begun: dict[Run, Row] = {}
         for name in (name for name, experiment in self.config.experiments.items() if experiment.search == "guided"):
@@ -122,6 +121,20 @@ class Sweep:
         unfinished = {task.folder for task in self.invocation.unfinished(map(self._task, measured))}
         return {run: {} for run in measured if self._task(run).folder not in unfinished}
 
+    def _dropped(self) -> list[str]:
+        """What to say of the runs that the config before this one planned and this one does not."""
+        planned = {run.folder for run in (*self.candidates.runs, *self.candidates.outside_limit)}
+        attempts = [
+            read_attempt(self.tree.root / run.folder)
+            for run, row in read_planned(self.tree.plan).items()
+            if run.folder not in planned and not any(map(row.get, ("fallback_of", "probes", "repeat")))
+        ]
+        counts = {
+            "leave the summary; 'meshsweep import' still reads their folders": [a for a in attempts if a and a.verdict],
+            "may still be queued; 'meshsweep cancel' ends them": [a for a in attempts if a and a.is_open],
+        }
+        return [f"{len(own)} runs that are no longer in the config {text}" for text, own in counts.items() if own]
+
     def round_file(self, number: int | str) -> Path:
         return self._rounds_folder / f"round_{number}.csv"
 
@@ -140,7 +153,7 @@ class Sweep:
         ]
 
     def write_first_round(self) -> str:
-        for gap in self.candidates.gaps:
+        for gap in [*self.candidates.gaps, *self._dropped()]:
             say(f"warning: {gap}")
         self.invocation.stage(list(self.pending.values()))
         for run, row in self._first.items():

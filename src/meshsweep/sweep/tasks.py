@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from meshsweep.files import digest
 from meshsweep.launch.launcher import Task
 from meshsweep.plan.estimate import wall_s
 from meshsweep.spec.config import Config
@@ -15,11 +16,15 @@ from meshsweep.sweep.harvest import harvest_training
 from meshsweep.sweep.tree import Tree
 from meshsweep.trainers import find_trainer
 
+_STACK = {"modules", "setup", "prefix", "python", "launch_options", "constraint"}
+
 
 class Tasks:
     def __init__(self, config: Config, tree: Tree) -> None:
         self._config = config
         self._tree = tree
+        stack = config.cluster.model_dump(include=_STACK, exclude_defaults=True)
+        self._stack = digest(stack, 12) if stack else ""
 
     def job(self, gpus: int, **work: Any) -> Job:
         system, cluster = self._config.system, self._config.cluster
@@ -37,6 +42,7 @@ class Tasks:
             placement,
             env=cluster.env,
             unset_env=cluster.unset_env,
+            stack=self._stack,
             startup_timeout_s=cluster.startup_timeout_s,
             hang_timeout_s=cluster.hang_timeout_s,
             **work,

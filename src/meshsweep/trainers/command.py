@@ -89,7 +89,10 @@ class Command(Trainer):
         if "batch_accumulation_per_replica" in used:
             used.add("micro_batch_size")
         axes = [axis for axis in vars(Layout()) if axis not in ("dp", "batch_accumulation_per_replica", *used)]
-        return [] if used & {"config", "run_name"} else [_unused(axis, experiment) for axis in axes]
+        rules = [_unused(axis, experiment) for axis in axes]
+        if experiment.longest and not used & {experiment.longest.axis, "seq_len"}:
+            rules.append(Rule(f"the command does not use {{{experiment.longest.axis}}}", lambda run: False))
+        return [] if used & {"config", "run_name"} else rules
 
     def program(self, training: Training, placement: Placement) -> Program:
         options = CommandOptions.model_construct(**training.options or {})

@@ -27,8 +27,8 @@ def _best_time_s(device: Device, size: int, dtype: torch.dtype) -> float:
         device.synchronize()
         return (time.perf_counter() - start_s) / iterations
 
-    mean_time_s(1)
-    iterations = max(1, round(_BURST_S / mean_time_s(1)))
+    # One slow call must not make the bursts so short that they miss a device that stalls now and then.
+    iterations = max(1, round(_BURST_S / min(mean_time_s(1) for _ in range(4))))
     return min(mean_time_s(iterations) for _ in range(_BURSTS))
 
 
