@@ -65,6 +65,9 @@ for what, names, limit in (
         for costs, point in zip(found, points, strict=True)
     ]
     at_most(f"{len(points)} points off the grid: {what}", errors, limit)
+    for part in ("layer", "head", "embedding") if what == "time" else ():
+        own = [error for error, point in zip(errors, points, strict=True) if point["part"] == part]
+        show(f"  of those, the {part}", f"{np.median(own):.1%}")
 
 # Only the network bench is fitted; no training run is.
 system = calibrate(load_system(SYSTEM), Evidence.of([], network))

@@ -18,7 +18,9 @@ def _rank_main(rank, size, folder, device_type, function, arguments):
 
     from meshsweep.spec.job import Placement
     from meshsweep.worker.device import open_device
+    from meshsweep.worker.processes import keep_threads_from_preempting
 
+    keep_threads_from_preempting()
     os.chdir(folder)
     os.environ.update(GLOO_SOCKET_IFNAME="lo", LOCAL_WORLD_SIZE=str(size))
     try:

@@ -106,7 +106,7 @@ def test_a_grid_that_is_killed_resumes_and_stops_at_the_frontier(project):
             for row in read_own_csv(file, POINT_COLUMNS)
         ]
 
-    grid = {"model": "gpt-tiny", "micro_batch_size": [1, 8, 16, 64], "seq_len": [16, 128], "iterations": 2}
+    grid = {"model": "gpt-tiny", "micro_batch_size": [1, 8, 16, 64], "seq_len": [16, 128], "timed_s": 0.1}
     project.configure({}, system={"device": "cpu", "memory_gib": 0.009}, layer_costs={"gpt": grid})
     workflow = project.start()
     wait_for(lambda: len(rows()) > 8)

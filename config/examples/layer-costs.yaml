@@ -9,3 +9,4 @@ layer_costs:
     micro_batch_size: [1, 8]
     seq_len: [32, 256]
     decoder_seq_len: [16, 64]
+    timed_s: 0.1 # brief, for an example

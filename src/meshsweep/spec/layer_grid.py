@@ -46,6 +46,7 @@ class LayerGrid:
     layers: int
     iterations: int
     folder: str  # for its rows, which outlast the job's attempts; from the job's folder
+    timed_s: float = 0.5
 
     def points(self) -> list[Point]:
         tp, decoded = self.run.layout.tp, self.decoder_seq_lens or (0,)

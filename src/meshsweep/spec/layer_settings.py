@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
-from meshsweep.spec.axes import MAX_COUNT, Count, CountAxis, Counts, OneOrMore, Several
+from meshsweep.spec.axes import MAX_COUNT, Count, CountAxis, Counts, OneOrMore, Positive, Several
 from meshsweep.spec.cluster import Word
 from meshsweep.spec.experiment import ModelChoice
 from meshsweep.spec.layout import Attention, Recompute, TpMode
@@ -43,7 +43,9 @@ class LayerCosts(Section):
     layers: Annotated[Count, Field(le=16)] = 3
     """Layers that are timed together. After running out of memory, fewer are tried."""
     iterations: Count = 5
-    """The fewest timed passes at a point. Short passes are repeated more."""
+    """The fewest timed passes at a point."""
+    timed_s: Positive = 0.5
+    """Short passes are repeated for about this long."""
 
     @model_validator(mode="after")
     def _consistent(self) -> "LayerCosts":

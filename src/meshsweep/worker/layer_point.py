@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from meshsweep.files import MIB
 from meshsweep.spec.job import Training
-from meshsweep.spec.layer_grid import Point
+from meshsweep.spec.layer_grid import LayerGrid, Point
 from meshsweep.spec.run import Row, Run
 from meshsweep.worker.device import TORCH_DTYPES, Device
 from meshsweep.worker.models.transformer import Stretch
@@ -22,8 +22,8 @@ from meshsweep.worker.share import Share
 from meshsweep.worker.stage import Stage
 from meshsweep.worker.trainer import cross_entropy_for
 
-_LEAST_S = 0.15
-_MOST_ITERATIONS = 200
+_SETTLE_S = 0.005
+_MOST_ITERATIONS = 2000
 _NEVER_REDUCED = 2**40
 
 
@@ -86,8 +86,9 @@ def _median_and_spread(times_s: list[float], layers: int) -> tuple[float, float 
     return median * 1e3 / layers, (high - low) / median if len(times_s) > 1 else None
 
 
-def measure_point(run: Run, point: Point, layers: int, iterations: int, mesh: Mesh, device: Device) -> Row:
+def measure_point(grid: LayerGrid, point: Point, layers: int, mesh: Mesh, device: Device) -> Row:
     """Times and memory are those of one layer. The peak includes what the layer stores."""
+    run = grid.run_at(point)
 
     def over_ranks(values: list[float], operation: Any = dist.ReduceOp.MAX) -> list[float]:
         tensor = torch.tensor(values, dtype=torch.float64, device=device.torch_device)
@@ -108,14 +109,17 @@ def measure_point(run: Run, point: Point, layers: int, iterations: int, mesh: Me
         started = time.perf_counter()
         # A first pass allocates what lasts, such as a library's workspace.
         subject.backward(subject.forward())
+        # gloo lets go of what it has sent only a moment later.
+        time.sleep(_SETTLE_S)
         before = device.restart_peak()
         output = subject.forward()
+        time.sleep(_SETTLE_S)
         stored = (device.live_memory_bytes() - before) / layers
         subject.backward(output)
         peak = device.peak_memory_bytes() - before - (layers - 1) * stored
         del output
     pass_s, stored, peak = over_ranks([sum(timed_pass()), stored, peak])
-    count = max(iterations, min(_MOST_ITERATIONS, int(_LEAST_S / pass_s)))
+    count = max(grid.iterations, min(_MOST_ITERATIONS, int(grid.timed_s / pass_s)))
     # The ranks wait for each other in turn, so the largest times of both passes would add up to more than the whole.
     shares_s = [time_s / point.tp for _ in range(count) for time_s in timed_pass()]
     times_s = over_ranks(shares_s, dist.ReduceOp.SUM)

@@ -41,7 +41,7 @@ def _settled(point: Point, rows: list[Row]) -> Row | None:
 def _attempt(grid: LayerGrid, point: Point, mesh: Mesh, device: Device) -> Row:
     for layers in range(grid.layers if point.part in ("layer", "decoder") else 1, 0, -1):
         try:
-            return measure_point(grid.run_at(point), point, layers, grid.iterations, mesh, device)
+            return measure_point(grid, point, layers, mesh, device)
         except Exception as error:
             evidence = " ".join(f"{type(error).__name__}: {error}".split())[:200]
             if not _OUT_OF_MEMORY.search(evidence):

@@ -12,7 +12,7 @@ from pathlib import Path
 from meshsweep.spec.job import Job
 from meshsweep.spec.measurements import FINISHED_MARK
 from meshsweep.worker import environment
-from meshsweep.worker.processes import Rank, start_rank
+from meshsweep.worker.processes import Rank, keep_threads_from_preempting, start_rank
 from meshsweep.worker.rendezvous import Rendezvous, torch_variables
 from meshsweep.worker.watch import Watch
 
@@ -39,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         device_name = "" if not job.program else environment.cpu_name() if is_cpu else environment.gpu_name()
         places = rendezvous.meet(environment.place(device_name), job.startup_timeout_s)
         _set_variables(job, torch_variables(places, node, per_node))
+        if is_cpu:
+            keep_threads_from_preempting()
         if job.program and node == 0:
             ranks = [place for place in places for _ in range(per_node)]
             environment.record_environment(job, ranks, environment.installed_versions())

@@ -43,6 +43,13 @@ class Rank:
         self.send(signal.SIGKILL)
 
 
+def keep_threads_from_preempting() -> None:
+    """For CPU ranks, which inherit it. gloo's event loop would wake, push aside the thread whose lock it needs, and
+    spin for a whole time slice: a collective of 0.5 ms took 3."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _descendants(ancestor: int) -> list[int]:
     children: dict[int, list[int]] = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
