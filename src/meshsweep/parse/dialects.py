@@ -19,10 +19,7 @@ def number(text: str | None) -> float | None:
     """From `8,835`, `3.41K` or `9.5/9.1`, which is a current value and an average. None for `N/A`."""
     if not text:
         return None
-    try:
-        return float(text)
-    except ValueError:
-        first = text.strip().partition("/")[0].replace(",", "").rstrip("%. ")
+    first = text.partition("/")[0].replace(",", "").rstrip("%. ")
     try:
         # Rounding undoes the error of the product: 3.41K is 3410.
         return round(float(first[:-1]) * _SUFFIXES[first[-1]], 6) if first[-1:] in _SUFFIXES else float(first)
@@ -50,7 +47,11 @@ class Dialect:
         row = {}
         for name, given in self._pairs(text):
             column, factor = self.fields[name]
-            if (value := number(given.removesuffix("G") if column == "reserved_gib" else given)) is not None:
+            try:
+                value: float | None = float(given)
+            except ValueError:
+                value = number(given.removesuffix("G") if column == "reserved_gib" else given)
+            if value is not None:
                 row[column] = value if factor == 1 else round(value * factor, 12)
         return row
 

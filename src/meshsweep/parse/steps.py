@@ -15,7 +15,8 @@ STEP_LOG_COLUMNS = (
 )
 # Steps that are held back, in case another rank's line for them is still to come.
 WINDOW = 10_000
-_RANK = re.compile(r"^\s*\d+: |[Rr]ank[-_ ]?\d+|\[default\d+\]|\[\d+,\d+\]<|DP=\d+\|PP=\d+\|TP=\d+")
+# Each form begins with a literal, which is found several times faster; a newline stands for the start.
+_RANK = re.compile(r"\n *\d+: |rank[-_ ]?\d+|Rank[-_ ]?\d+|\[default\d+\]|\[\d+,\d+\]<|DP=\d+\|PP=\d+\|TP=\d+")
 _KEYWORDS = (*(dialect.keyword for dialect in DIALECTS), *MEMORY_KEYWORDS)
 
 
@@ -101,7 +102,7 @@ def read_steps(path: Path) -> Iterator[Row]:
                 if (size := row.pop("global_batch_size", 0)) and size < 1e18:
                     row["global_batch_size"] = int(size)
                 row["trainer"] = dialect.trainer
-                yield from steps.add(int(step), "".join(_RANK.findall(line, 0, match.start())), row)
+                yield from steps.add(int(step), "".join(_RANK.findall("\n" + line[: match.start()])), row)
     yield from steps.flush()
     if not steps.count:
         trainers = ", ".join(dict.fromkeys(dialect.trainer for dialect in DIALECTS))
