@@ -1,5 +1,6 @@
 """Measuring each device's peak FLOP/s with square matrix multiplies."""
 
+import math
 import time
 from typing import Any
 
@@ -27,9 +28,16 @@ def _best_time_s(device: Device, size: int, dtype: torch.dtype) -> float:
         device.synchronize()
         return (time.perf_counter() - start_s) / iterations
 
-    # One slow call must not make the bursts so short that they miss a device that stalls now and then.
-    iterations = max(1, round(_BURST_S / min(mean_time_s(1) for _ in range(4))))
-    return min(mean_time_s(iterations) for _ in range(_BURSTS))
+    iterations = 1
+    times_s: list[float] = []
+    while len(times_s) < _BURSTS:
+        time_s = mean_time_s(iterations)
+        if time_s * iterations >= _BURST_S:
+            times_s.append(time_s)
+        else:
+            # So short a burst can fall between the stalls of a faulty device, and does not count.
+            iterations = math.ceil(1.2 * _BURST_S / time_s)
+    return min(times_s)
 
 
 def measure(job: Job, device: Device) -> None:
