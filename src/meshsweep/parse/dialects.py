@@ -9,8 +9,9 @@ from meshsweep.spec.measurements import PROGRESS_MARK
 from meshsweep.spec.run import Row
 
 # Shows progress in any of the dialects.
-STEP_FORMS = (r"iteration[:= ] *\d+ ?/ *\d+ \|", r"step: +\d+ .{0,30}loss", PROGRESS_MARK)
-ANY_STEP = "|".join(STEP_FORMS)
+_STEP_FORMS = (r"iteration[:= ] *\d+ ?/ *\d+ \|", r"step: +\d+ .{0,30}loss", PROGRESS_MARK)
+STEP_BEGINNINGS = (b"iteration:", b"iteration=", b"iteration ", b"step: ", PROGRESS_MARK.encode())
+ANY_STEP = "|".join(_STEP_FORMS)
 
 _SUFFIXES = {"K": 1e3, "M": 1e6, "G": 1e9, "B": 1e9, "T": 1e12}
 
@@ -41,16 +42,17 @@ class Dialect:
     @functools.cached_property
     def _pairs(self) -> Callable[[str], list[tuple[str, str]]]:
         names = "|".join(map(re.escape, self.fields))
-        return re.compile(rf"{self.before_field}({names}){self.separator} *([^|\sG]+G?)").findall
+        # A value ends before its average, and before a unit such as GiB; a G alone is a billion.
+        return re.compile(rf"{self.before_field}({names}){self.separator} *([^|\s/G]+(?:G\b)?)").findall
 
     def values(self, text: str) -> Row:
         row = {}
         for name, given in self._pairs(text):
             column, factor = self.fields[name]
             try:
-                value: float | None = float(given)
+                value: float | None = float(given.replace(",", ""))
             except ValueError:
-                value = number(given.removesuffix("G") if column == "reserved_gib" else given)
+                value = number(given)
             if value is not None:
                 row[column] = value if factor == 1 else round(value * factor, 12)
         return row
@@ -108,7 +110,7 @@ DIALECTS = (
         "torchtitan",
         b"ps: ",
         # Summaries of a run and of validation repeat the form of a step.
-        re.compile(r"step:(?<!final step:)(?<!validate step:) +(\d+) +(loss: .*[tw]ps: .*)"),
+        re.compile(r"step:(?<!final step:)(?<!validate step:) +(\d+)( +loss: .*[tw]ps: .*)"),
         {
             **dict.fromkeys(("tps", "wps"), ("tok/s/gpu", 1)),
             "tflops": ("reported_tflops", 1),
@@ -116,7 +118,7 @@ DIALECTS = (
             **_same("loss", "grad_norm"),
         },
         re.compile(r"mfu: +(?:\S+%|N/A)"),
-        before_field=r"\b",
+        before_field=" ",
     ),
     Dialect(
         "native",

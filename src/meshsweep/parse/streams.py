@@ -11,7 +11,7 @@ from meshsweep.files import GIB, MIB
 
 # Jobs judge their own logs, with a Python in which nothing may be installed. Both libraries only add speed.
 try:
-    from ahocorasick_rs import BytesAhoCorasick
+    from ahocorasick_rs import BytesAhoCorasick, MatchKind
     from isal import igzip as gzip
     from isal.isal_zlib import error as ZlibError
 except ImportError:
@@ -87,13 +87,18 @@ def _finder(words: tuple[bytes, ...]) -> Callable[[bytes], Iterable[int]]:
     if BytesAhoCorasick is None:
         pattern = re.compile(b"|".join(map(re.escape, words)))  # type: ignore[unreachable,unused-ignore]
         return lambda block: (match.start() for match in pattern.finditer(block))
-    automaton = BytesAhoCorasick(words)
+    # Only the leftmost kinds of match use SIMD, which is up to ten times faster.
+    automaton = BytesAhoCorasick(words, MatchKind.LeftmostFirst)
     return lambda block: (start for _, start, _ in automaton.find_matches_as_indexes(block))
+
+
+def word_starts(block: bytes, words: tuple[bytes, ...]) -> Iterable[int]:
+    return _finder(words)(block)
 
 
 def line_starts(block: bytes, words: tuple[bytes, ...]) -> list[int]:
     """Where the lines begin that hold one of the words."""
-    return list(dict.fromkeys(block.rfind(b"\n", 0, position) + 1 for position in _finder(words)(block)))
+    return list(dict.fromkeys(block.rfind(b"\n", 0, position) + 1 for position in word_starts(block, words)))
 
 
 def without_colour(text: bytes) -> bytes:

@@ -5,15 +5,14 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshsweep.parse.dialects import STEP_FORMS
+from meshsweep.parse.dialects import ANY_STEP, STEP_BEGINNINGS
 from meshsweep.parse.signatures import FINISHED, HARMLESS, KEYWORDS, SIGNATURES, Signature, Weight
-from meshsweep.parse.streams import LINE_LIMIT, line_at, line_blocks, line_starts
+from meshsweep.parse.streams import LINE_LIMIT, line_at, line_blocks, line_starts, word_starts
 from meshsweep.spec.status import Verdict
 
 _EVIDENCE_LENGTH = 500
 _EXPLANATION_BYTES = 4000
-# Apart, each begins with a literal, which is found many times faster.
-_STEPS = [re.compile(form.encode()) for form in STEP_FORMS]
+_STEP = re.compile(ANY_STEP.encode())
 _STEP_OF_TOTAL = re.compile(rb"iteration[:= ] *(\d+) ?/ *(\d+) \|")
 _ENDINGS = (Weight.AFTERMATH, Weight.SIGNAL)
 _IMPORT = re.compile("ImportError|ModuleNotFoundError")
@@ -40,6 +39,10 @@ def _is_dull(line_of_ones: bytes) -> bool:
     return not (FINISHED.search(line) or _signature(line))
 
 
+def _has_step(text: bytes) -> bool:
+    return any(_STEP.match(text, start) for start in word_starts(text, STEP_BEGINNINGS))
+
+
 class _Judge:
     def __init__(self) -> None:
         self.failure: Finding | None = None
@@ -48,7 +51,7 @@ class _Judge:
 
     def see_steps(self, block: bytes, start: int, end: int) -> None:
         would_matter = self.finish or (self.failure and not self._has_stepped_since_failure)
-        if would_matter and any(step.search(block, start, end) for step in _STEPS):
+        if would_matter and _has_step(block[start:end]):
             self.finish = None
             self._has_stepped_since_failure = True
 
