@@ -5,6 +5,7 @@ import importlib.util
 import json
 import logging
 import multiprocessing
+import statistics
 import tempfile
 import warnings
 from pathlib import Path
@@ -19,9 +20,11 @@ TRACE = data("traces/hta-a100-8rank/rank-3.json.gz")
 
 
 def beside_hta():
-    ours_s = best_time_s(lambda: breakdown(read_trace(TRACE)), 7)
+    def ours():
+        breakdown(read_trace(TRACE))
+
     if not importlib.util.find_spec("hta"):
-        return show("a trace's breakdown (the peer is not installed)", f"{ours_s:.2f} s")
+        return show("a trace's breakdown (the peer is not installed)", f"{best_time_s(ours):.2f} s")
     from hta.trace_analysis import TraceAnalysis
 
     def theirs():
@@ -31,7 +34,9 @@ def beside_hta():
 
     logging.disable()
     warnings.simplefilter("ignore")
-    theirs_s = best_time_s(theirs)
+    # In turns, so that both meet the same machine.
+    turns_s = [(best_time_s(ours, 1), best_time_s(theirs, 1)) for _ in range(7)]
+    ours_s, theirs_s = map(statistics.median, zip(*turns_s, strict=True))
     show(
         f"a trace's breakdown, {ours_s:.2f} s against HTA's {theirs_s:.2f} s",
         f"{theirs_s / ours_s:.1f} times",

@@ -27,6 +27,8 @@ class _Events:
 
     numbers: "array[float]" = field(default_factory=lambda: array("d"))
     time_by_name: Counter[str] = field(default_factory=Counter)
+    # Those of the piece at hand, since a list grows much faster than an array.
+    fresh: list[float] = field(default_factory=list)
 
     def column(self, index: int) -> Floats:
         return np.frombuffer(self.numbers, np.float64)[index::3]
@@ -81,9 +83,12 @@ def read_trace(path: Path) -> Trace:
             if events is ignored:
                 continue
             arguments = event.args
-            events.numbers.extend((event.ts - (origin or 0), event.dur, arguments.correlation if arguments else 0))
+            events.fresh += (event.ts - (origin or 0), event.dur, arguments.correlation if arguments else 0)
             if is_named:
                 events.time_by_name[(arguments and arguments.collective) or event.name] += event.dur  # type: ignore[assignment]
+        for events in trace.events.values():
+            events.numbers.fromlist(events.fresh)
+            events.fresh.clear()
         if trace.is_gpu:
             del operators.numbers[:]
     if not has_events:

@@ -12,7 +12,7 @@ from meshsweep.errors import InputError
 from meshsweep.files import MIB
 from meshsweep.parse.streams import chunks
 
-PIECE_BYTES = 4 * MIB
+PIECE_BYTES = MIB
 # No single event, and nothing before or after the list of events, may be larger.
 MAX_PIECE_BYTES = 64 * MIB
 _EVENTS_KEY = re.compile(rb'"traceEvents"\s*:\s*\[')
@@ -52,6 +52,7 @@ def pieces(path: Path) -> Iterator[Piece]:
     """Each piece is made a whole document: a stretch of events between an opening and a closing."""
     text = b""
     is_bare_list = None
+    failed_bytes = 0
     for chunk in chunks(path, PIECE_BYTES):
         text += chunk
         if is_bare_list is None:
@@ -60,11 +61,13 @@ def pieces(path: Path) -> Iterator[Piece]:
             text = b'{"traceEvents":' + text if is_bare_list else text
             if not text.startswith(b"{"):
                 raise InputError(f"{path}: not a profiler trace: it is not JSON")
-        if len(chunk) == PIECE_BYTES and (cut := _cut(text)):
+        if len(chunk) < PIECE_BYTES or len(text) < min(2 * failed_bytes, MAX_PIECE_BYTES):
+            continue
+        if cut := _cut(text):
             piece, end = cut
-            text = b'{"traceEvents":[' + text[end:]
+            text, failed_bytes = b'{"traceEvents":[' + text[end:], 0
             yield piece
-        elif len(text) > MAX_PIECE_BYTES:
+        elif (failed_bytes := len(text)) > MAX_PIECE_BYTES:
             raise InputError(f"{path}: not a profiler trace: no event ends within {MAX_PIECE_BYTES // MIB} MiB")
     try:
         yield _decode(text + b"}" if is_bare_list else text)
@@ -104,7 +107,7 @@ def _cut(text: bytes) -> tuple[Piece, int] | None:
         places.sort(key=lambda place: b'"ph"' in text[place.end() : place.end() + 200])
         for place in reversed(places[-_CUTS_TO_TRY:]):
             try:
-                return _decode(text[: place.start()] + b"}]}"), place.end()
+                return _decode(b"".join([memoryview(text)[: place.start()], b"}]}"])), place.end()
             except (msgspec.DecodeError, RecursionError):
                 continue
     return None
