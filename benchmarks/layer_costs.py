@@ -17,12 +17,14 @@ from meshsweep.spec.table import read_own_csv
 
 SYSTEM = {"device": "cpu", "gpus_per_node": 2, "peak_tflops": 1}
 COMMON = {"model": "llama-mini", "tp": [1, 2], "gpus": 2}
+BETWEEN = COMMON | {"micro_batch_size": [1, 3], "seq_len": [48, 96, 192, 384]}
 CONFIG = {
     "system": SYSTEM,
     "network_bench": {"max_bytes": "16Mi"},
     "layer_costs": {
         "grid": COMMON | {"micro_batch_size": [1, 2, 4], "seq_len": [32, 64, 128, 256, 512]},
-        "between": COMMON | {"micro_batch_size": [1, 3], "seq_len": [48, 96, 192, 384]},
+        "between": BETWEEN,
+        "again": BETWEEN,
     },
     "experiments": {
         "steps": {
@@ -48,22 +50,30 @@ def at_most(what, errors, limit):
 
 with tempfile.TemporaryDirectory() as folder:
     _, rows = sweep(folder, CONFIG)
-    model, between = (
-        CostModel.load(Path(folder, "results/layer_costs", name, "cost_model.json")) for name in ("grid", "between")
+    model, between, again = (
+        CostModel.load(Path(folder, "results/layer_costs", name, "cost_model.json")) for name in CONFIG["layer_costs"]
     )
     network = read_own_csv(Path(folder, "results/network_bench/network_2_gpus.csv"), NETWORK_COLUMNS)
 
 points = [point for point in between.points if point["part"] != "optimizer"]
-found = [model.part(point["part"], point["micro_batch_size"], point["seq_len"], tp=point["tp"]) for point in points]
+
+
+def errors_of(costs, names):
+    found = [costs.part(point["part"], point["micro_batch_size"], point["seq_len"], tp=point["tp"]) for point in points]
+    return [
+        abs(sum(getattr(own, name)[0] for name in names) / sum(point[name] for name in names) - 1)
+        for own, point in zip(found, points, strict=True)
+    ]
+
+
+TIME = ("forward_ms", "backward_ms")
+show("the machine's own noise: the same points, measured again", f"{np.median(errors_of(again, TIME)):.1%}")
 for what, names, limit in (
-    ("time", ("forward_ms", "backward_ms"), 0.10),
+    ("time", TIME, 0.10),
     ("stored memory", ("stored_mib",), 0.02),
     ("peak memory", ("peak_mib",), 0.02),
 ):
-    errors = [
-        abs(sum(getattr(costs, n)[0] for n in names) / sum(point[n] for n in names) - 1)
-        for costs, point in zip(found, points, strict=True)
-    ]
+    errors = errors_of(model, names)
     at_most(f"{len(points)} points off the grid: {what}", errors, limit)
     for part in ("layer", "head", "embedding") if what == "time" else ():
         own = [error for error, point in zip(errors, points, strict=True) if point["part"] == part]

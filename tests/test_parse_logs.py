@@ -149,6 +149,10 @@ def test_the_spellings_of_each_cause(tmp_path, cause, text):
     assert read_verdict(written(tmp_path, f"starting\n{text}\n")).cause == cause
 
 
+def test_a_log_that_was_emptied_under_its_job(tmp_path):
+    assert read_verdict(written(tmp_path, b"\0" * 5000 + b"CUDA out of memory.\n")).cause == "device_oom"
+
+
 @given(st.binary(max_size=300), st.booleans())
 def test_any_bytes_give_a_result_or_a_message(tmp_path_factory, content, looks_gzipped):
     path = written(tmp_path_factory.mktemp("log"), b"\x1f\x8b" * looks_gzipped + content)

@@ -8,6 +8,7 @@ from support import native
 from meshsweep.errors import InputError
 from meshsweep.health.jobs import pairings
 from meshsweep.plan.candidates import find_candidates
+from meshsweep.plan.enumeration import combinations
 from meshsweep.plan.longest import limits
 from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.plan.rounds import next_round
@@ -154,3 +155,15 @@ def test_a_gpu_count_without_any_layout_is_named(project):
     project.configure({"a": native(gpus=[1, 4])})
     warning = project.meshsweep("plan", "--configfile", "sweep.yaml").stderr.splitlines()[-1]
     assert "llama-tiny has no valid layout on 4 GPUs: the micro-batch must divide" in warning
+
+
+def test_a_second_name_for_a_shape_and_a_start_over_the_longest_have_reasons():
+    twin = {"name": "twin", "num_hidden_layers": 4, "hidden_size": 64, "intermediate_size": 176, "vocab_size": 512}
+    twin |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    config = config_of(model=["llama-tiny", twin], seq_len=[32, 256], longest={"max": 128})
+    found = list(combinations("a", config.experiments["a"], config.system))
+    assert [(run.model, run.seq_len) for run in found if isinstance(run, Run)] == [("llama-tiny", 32)]
+    assert {left.reason for left in found if not isinstance(left, Run)} == {
+        "the same shape as llama-tiny",
+        "the first size is over longest.max",
+    }

@@ -58,14 +58,23 @@ def _check_expansion(path: Path, expanded_bytes: int, packed_bytes: int) -> None
         )
 
 
+def _beginning(path: Path, chunk: bytes) -> bytes:
+    # A log that was emptied under a job that still writes it begins with zeros.
+    text = chunk.lstrip(b"\0")
+    if not text or b"\0" in text[:64] or text.startswith((b"%PDF", b"\x89PNG")):
+        raise InputError(f"{path}: not a log: the file is binary")
+    return text.rjust(len(chunk), b"\n")
+
+
 def _as_utf8(path: Path) -> Iterator[bytes]:
     decoder = None
     for index, chunk in enumerate(chunks(path, _LOG_CHUNK_BYTES)):
         if index == 0:
             if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 decoder = codecs.getincrementaldecoder("utf-16")("replace")
-            elif b"\0" in chunk[:64] or chunk.startswith((b"%PDF", b"\x89PNG")):
-                raise InputError(f"{path}: not a log: the file is binary")
+            else:
+                yield _beginning(path, chunk)
+                continue
         yield decoder.decode(chunk).encode() if decoder else chunk
 
 

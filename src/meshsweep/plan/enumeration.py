@@ -44,11 +44,17 @@ def combinations(name: str, experiment: Experiment, system: System) -> Iterator[
     """By GPU count. `system.device` is not `auto`."""
     rules = rules_for(experiment, system.device)
     variants = _variants(experiment)
-    for gpus, workload in itertools.product(_gpu_counts(experiment, system), _workloads(name, experiment, system)):
+    counts, workloads = _gpu_counts(experiment, system), _workloads(name, experiment, system)
+    # Two names for one shape would share a folder.
+    first_names = {workload.name: workload.model for workload in reversed(workloads)}
+    for gpus, workload in itertools.product(counts, workloads):
         nnodes = system.nodes_for(gpus)
         known = {"experiment": name, "model": workload.model, "seq_len": workload.seq_len, "gpus": gpus}
         if nnodes not in (experiment.nnodes or _ANY):
             yield LeftOut(known, OUTSIDE_NNODES)
+            continue
+        if (first_name := first_names[workload.name]) != workload.model:
+            yield LeftOut(known, f"the same shape as {first_name}")
             continue
         seen = set()
         for split in _splits(experiment, gpus, workload.seq_len, known):
@@ -101,7 +107,7 @@ def _workloads(name: str, experiment: Experiment, system: System) -> list[Run]:
     }
     if math.prod(map(len, axes.values())) > 100_000:
         raise InputError("model: over 100,000 combinations of model, sizes and dtype; narrow them")
-    workloads: dict[str, Run] = {}
+    workloads: dict[tuple[str, str], Run] = {}
     for values in itertools.product(*axes.values()):
         row = dict(zip(axes, values, strict=True))
         model = row.pop("model")
@@ -111,8 +117,7 @@ def _workloads(name: str, experiment: Experiment, system: System) -> list[Run]:
                 continue
         labels = {"experiment": name, "model": model.name or name, "trainer": experiment.trainer}
         run = Run.from_row(vars(model.shape) | row | labels)
-        # Two names for one shape would share a folder.
-        workloads.setdefault(run.name, run)
+        workloads.setdefault((run.name, run.model), run)
     return list(workloads.values())
 
 

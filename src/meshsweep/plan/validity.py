@@ -1,5 +1,6 @@
 """Which runs can work, under any trainer."""
 
+from meshsweep.plan.longest import size_of
 from meshsweep.spec.experiment import Experiment
 from meshsweep.spec.rules import Rule
 from meshsweep.spec.run import Run
@@ -50,4 +51,6 @@ def rules_for(experiment: Experiment, device: str) -> tuple[Rule, ...]:
         is_within_node = not (experiment.tp and experiment.tp.listed)
     trainer = find_trainer(experiment.trainer)
     own = (*trainer.rules(experiment), *(trainer.gpu_rules() if device == "cuda" else ()))
+    if (longest := experiment.longest) and (largest := longest.max):
+        own = (*own, Rule("the first size is over longest.max", lambda run: size_of(run, longest.axis) <= largest))
     return (*RULES, *([_TP_WITHIN_NODE] if is_within_node else []), *own)
