@@ -49,3 +49,7 @@ for step in range(1, arguments.steps + 1):
         engine.backward(loss)
         engine.step()
     print(f"step {step} took {time.perf_counter() - start} s, loss {loss.item()}")
+
+# gloo's threads can abort a process that exits while they are still letting go of the last collective.
+torch.distributed.barrier()
+torch.distributed.destroy_process_group()
