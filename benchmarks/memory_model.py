@@ -4,13 +4,11 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 from shared import ROOT, run, show, under
 
 sys.path.append(str(ROOT / "tests"))
 
-from memory_cases import cases, tracked
-from ranks import on_ranks
+from memory_cases import cases, errors_on_real_ranks
 
 from meshsweep.predict.prediction import predict_rows
 from meshsweep.spec.families import PRESETS
@@ -42,13 +40,7 @@ def dry_runs(folder):
 def real_ranks():
     # A seed that played no part in building the model.
     runs = cases(60, seed=2)
-    real_gib = [
-        max(sum(rank.memory_bytes.values()) for rank in on_ranks(run.layout.gpus, tracked, run)) / 2**30 for run in runs
-    ]
-    errors = np.abs(
-        [row["predicted_memory_gib"] for row in predict_rows(runs, load_system({"device": "cpu"}))] / np.array(real_gib)
-        - 1
-    )
+    errors = errors_on_real_ranks(runs)
     show(
         f"{len(runs)} random small runs on CPU ranks: mean error",
         f"{errors.mean():.1%}",

@@ -2,10 +2,15 @@
 
 import random
 
+import numpy as np
+from ranks import on_ranks
+
 from meshsweep.plan.validity import RULES
+from meshsweep.predict.prediction import predict_rows
 from meshsweep.spec.families import PRESETS
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Run
+from meshsweep.spec.system import load_system
 from meshsweep.trainers import native
 from meshsweep.worker.dry.step import tally_step
 from meshsweep.worker.parallel.mesh import Mesh
@@ -49,3 +54,12 @@ def cases(count, seed):
 
 def tracked(device, run):
     return tally_step(run, Mesh(run, "cpu"), run.layout.batch_accumulation_per_replica)
+
+
+def errors_on_real_ranks(runs):
+    """How far the memory model is from each run's worst rank, as a share."""
+    real_gib = [
+        max(sum(rank.memory_bytes.values()) for rank in on_ranks(run.layout.gpus, tracked, run)) / 2**30 for run in runs
+    ]
+    predicted_gib = [row["predicted_memory_gib"] for row in predict_rows(runs, load_system({"device": "cpu"}))]
+    return np.abs(predicted_gib / np.array(real_gib) - 1)

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from memory_cases import cases, tracked
+from memory_cases import cases, errors_on_real_ranks, tracked
 from ranks import on_ranks
 from support import wait_for
 from training import make_run
@@ -172,11 +172,5 @@ def test_the_memory_model_agrees_with_dry_runs_of_large_models(project):
 @pytest.mark.slow
 def test_the_memory_model_agrees_with_real_ranks():
     runs = cases(16, seed=1)
-    real_gib = [
-        max(sum(rank.memory_bytes.values()) for rank in on_ranks(run.layout.gpus, tracked, run)) / 2**30 for run in runs
-    ]
-    errors = np.abs(
-        [row["predicted_memory_gib"] for row in predict_rows(runs, load_system({"device": "cpu"}))] / np.array(real_gib)
-        - 1
-    )
+    errors = errors_on_real_ranks(runs)
     assert errors.mean() < 0.03

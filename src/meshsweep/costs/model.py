@@ -23,6 +23,11 @@ from meshsweep.spec.run import Row, Run
 _KIND = "meshsweep cost model"
 
 
+def _key(part: str, tp: int, recompute: str) -> tuple[str, int, str]:
+    """Only layers are recomputed."""
+    return part, tp, recompute if part in ("layer", "decoder") else "none"
+
+
 @dataclass(frozen=True)
 class Costs:
     """An array each, with an element a query. Figures are NaN where memory runs out."""
@@ -91,7 +96,7 @@ class CostModel:
         recompute: str = "none",
     ) -> Costs:
         """Of one `layer` (an encoder's, for T5), one `decoder` layer, the `embedding` or the `head`."""
-        key = (part, tp, recompute if part in ("layer", "decoder") else "none")
+        key = _key(part, tp, recompute)
         if key not in self._surfaces:
             known = ", ".join(
                 f"{name} at tp {degree} with recompute {kind}"
@@ -149,7 +154,7 @@ class CostModel:
             own = [runs[index] for index in indices]
             sizes = np.array([(run.layout.micro_batch_size, run.seq_len, run.decoder_seq_len or 1) for run in own]).T
             for part in found:
-                if (part, tp, recompute if part in ("layer", "decoder") else "none") in self._surfaces:
+                if _key(part, tp, recompute) in self._surfaces:
                     costs = self.part(part, *sizes, tp=tp, recompute=recompute)
                     parameters = costs.parameter_mib * MIB / DTYPE_BYTES[own[0].dtype] if part == "optimizer" else 1
                     is_usable = (costs.code != OUTSIDE) & (costs.code <= FRONTIER)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from meshsweep.parse.streams import LINE_LIMIT, line_blocks, line_starts, without_colour
+from meshsweep.parse.streams import line_at, line_blocks, line_starts
 from meshsweep.spec.run import Row
 
 _KEYWORDS = (b"... ", b"padded vocab", b"parallelism: pp=", b"gradient accumulation steps")
@@ -87,12 +87,12 @@ def _torchtitan_settings(text: str) -> Row:
 
 def logged_settings(path: Path) -> Row:
     """Where a file holds several runs, each setting is the last that was printed."""
-    lines: dict[bytes, None] = {}
+    lines: dict[str, None] = {}
     for block in line_blocks(path):
         for start in line_starts(block, _KEYWORDS):
-            line = block[start : start + LINE_LIMIT].partition(b"\n")[0]
+            line = line_at(block, start)
             lines.pop(line, None)
             lines[line] = None
         lines = dict.fromkeys(list(lines)[-_MOST_LINES:]) if len(lines) > 2 * _MOST_LINES else lines
-    text = without_colour(b"\n".join(lines)).decode(errors="replace")
+    text = "\n".join(lines)
     return layout_in_name(path.name) | _torchtitan_settings(text) | _megatron_settings(text)

@@ -73,8 +73,7 @@ def _as_utf8(path: Path) -> Iterator[bytes]:
             if chunk.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 decoder = codecs.getincrementaldecoder("utf-16")("replace")
             else:
-                yield _beginning(path, chunk)
-                continue
+                chunk = _beginning(path, chunk)
         yield decoder.decode(chunk).encode() if decoder else chunk
 
 

@@ -8,7 +8,9 @@ from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.spec.rules import Rule, first_broken
 from meshsweep.spec.run import Row, Run
 
-TOO_LARGE_FOR_DRY_RUN = "its dry run needs"
+# How the evidence of a run begins that a dry run has ruled out.
+BY_DRY_RUN = "its dry run"
+TOO_LARGE_FOR_DRY_RUN = f"{BY_DRY_RUN} needs"
 
 
 def _is_too_large(row: Row) -> bool:

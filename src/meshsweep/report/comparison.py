@@ -90,7 +90,8 @@ def compare(old_rows: Sequence[Row], new_rows: Sequence[Row]) -> tuple[list[Row]
     """The changes, the worst first, and how many runs are on both sides, only in the old, and only in the new."""
     sides_rows = old_rows, new_rows
     has_rates = all(any(row.get("tok/s/gpu") for row in rows) for rows in sides_rows)
-    old, new = (_pooled(rows, _telling_columns(*sides_rows), has_rates) for rows in sides_rows)
+    columns = _telling_columns(*sides_rows)
+    old, new = (_pooled(rows, columns, has_rates) for rows in sides_rows)
     shared, changes = [key for key in old if key in new], []
     for key in shared:
         if change := _change(old[key], new[key]):

@@ -1,5 +1,8 @@
 """The files that a worker writes, and their columns."""
 
+import statistics
+from collections.abc import Sequence
+
 STEPS_FILE = "log_metrics.csv"
 STEP_COLUMNS: dict[str, type] = {
     "step": int,
@@ -56,3 +59,11 @@ def bus_factor(collective: str, ranks: int) -> float:
     if collective in ("all_gather", "reduce_scatter", "all_to_all", "gather", "scatter"):
         return (ranks - 1) / ranks
     return 1.0
+
+
+def spread(times_s: Sequence[float]) -> float | None:
+    """The interquartile range over the median. One time has none."""
+    if len(times_s) < 2:
+        return None
+    low, _, high = statistics.quantiles(times_s, method="inclusive")
+    return (high - low) / statistics.median(times_s)

@@ -20,9 +20,10 @@ _VIRTUAL_STAGES = {"interleaved": (2, 4)}
 class Layouts:
     columns: dict[str, Values]  # `schedule` and `recompute` index the study's lists
     runs: Runs
+    workload: Run
 
 
-def workload_of(study: Study) -> Run:
+def _workload_of(study: Study) -> Run:
     return Run.from_row(
         vars(study.model.shape) | {"seq_len": study.seq_len, "dtype": study.dtype, "trainer": study.trainer}
     )
@@ -54,7 +55,7 @@ def _placements(degrees: dict[str, int], fast_domain: int) -> list[tuple[int, ..
 
 
 def layouts_of(study: Study, gpus: int, strategy: Strategy, fast_domain: int) -> Layouts | None:
-    run, batch, blocks = workload_of(study), study.global_batch_size, []
+    run, batch, blocks = _workload_of(study), study.global_batch_size, []
     for dp, tp, cp, pp in _meshes(run, gpus, batch, strategy):
         schedules = [
             (virtual, index)
@@ -77,7 +78,7 @@ def layouts_of(study: Study, gpus: int, strategy: Strategy, fast_domain: int) ->
     table = np.vstack(blocks).astype(float)
     names = (*(f"fast_{axis}" for axis in PLACED), *AXES)
     columns = dict(zip(names, np.ascontiguousarray(table[:, : len(names)].T), strict=True))
-    return Layouts(columns, _as_runs(study, run, strategy, columns, table[:, len(names) :]))
+    return Layouts(columns, _as_runs(study, run, strategy, columns, table[:, len(names) :]), run)
 
 
 def _as_runs(study: Study, run: Run, strategy: Strategy, columns: dict[str, Values], ranks: Values) -> Runs:

@@ -14,7 +14,7 @@ from meshsweep.predict.step_time import TERMS, crowding, step_terms
 from meshsweep.spec.run import Row
 from meshsweep.spec.study import Strategy, Study
 from meshsweep.spec.system import System
-from meshsweep.studies.layouts import PLACED, Layouts, layouts_of, workload_of
+from meshsweep.studies.layouts import PLACED, Layouts, layouts_of
 
 _TERMS = [name for name in TERMS if name != "measured_layers"]
 _LAYOUT = ("dp", "tp", "tp2", "pp", "micro_batch_size", "zero_stage", "pp_schedule", "virtual_stages", "recompute")
@@ -42,7 +42,7 @@ def _rows(
     study: Study, layouts: Layouts, best: Values, terms: dict[str, Values], memory: dict[str, Values], machine: Machine
 ) -> list[Row]:
     own = {name: values[best].astype(int).tolist() for name, values in layouts.columns.items()}
-    run, gpus = workload_of(study), own["dp"][0] * own["tp"][0] * own["cp"][0] * own["pp"][0]
+    run, gpus = layouts.workload, own["dp"][0] * own["tp"][0] * own["cp"][0] * own["pp"][0]
     time_s: Values = sum(terms.values())
     rate = study.global_batch_size * run.seq_len / time_s / gpus
     figures = {

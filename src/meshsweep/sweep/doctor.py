@@ -11,6 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshsweep.errors import InputError
+from meshsweep.files import GIB
 from meshsweep.launch.attempt import Attempt
 from meshsweep.launch.launcher import Launcher
 from meshsweep.launch.script import environment_lines
@@ -56,7 +57,7 @@ def _results_folder(root: Path) -> tuple[Row, Path]:
         return _check(
             "results folder", f"{existing}: {error.strerror}", "set results to a folder that you can write"
         ), existing
-    free_gib = shutil.disk_usage(existing).free / 2**30
+    free_gib = shutil.disk_usage(existing).free / GIB
     return _check(
         "results folder", f"{root}, {free_gib:,.0f} GiB free", "free some space" * (free_gib < _LEAST_FREE_GIB)
     ), existing

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from meshsweep.files import digest, write_json
 from meshsweep.plan import validity
-from meshsweep.plan.fallback import TOO_LARGE_FOR_DRY_RUN
+from meshsweep.plan.fallback import BY_DRY_RUN, TOO_LARGE_FOR_DRY_RUN
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.system import System
@@ -43,7 +43,7 @@ def objection(run: Run, system: System, cache: Path) -> Row:
         write_json(file, json.loads(done.stdout.splitlines()[-1]))
     found = json.loads(file.read_bytes())
     if error := found.get("dry_run_error"):
-        return {"status": "skipped", "evidence": f"its dry run failed: {error}"}
+        return {"status": "skipped", "evidence": f"{BY_DRY_RUN} failed: {error}"}
     if system.memory_gib and found["dry_run_memory_gib"] > system.memory_gib:
         return {
             "status": "skipped",

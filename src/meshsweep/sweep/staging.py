@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from meshsweep.launch.attempt import STATUS_FILE, VERDICT_FILE, Attempt, read_attempt
 from meshsweep.launch.dispatcher import stage_afresh
 from meshsweep.launch.launcher import Launcher, Task
+from meshsweep.plan.fallback import BY_DRY_RUN
 from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.spec.config import Config
 
@@ -12,7 +13,7 @@ from meshsweep.spec.config import Config
 class Staging:
     def __init__(self, launcher: Launcher, config: Config) -> None:
         self._launcher = launcher
-        self._config, self._retry = config, config.retry
+        self._experiments, self._retry = config.experiments, config.retry
         self.proofs = MemoryProofs()
 
     def unfinished(self, tasks: Iterable[Task]) -> list[Task]:
@@ -41,9 +42,7 @@ class Staging:
         if status == "skipped" and task.job.training:
             # A run stays skipped only as long as the reason holds.
             run = task.job.training.run
-            is_dry = self._config.experiments[run.experiment].dry_run and attempt.verdict.evidence.startswith(
-                "its dry run"
-            )
+            is_dry = self._experiments[run.experiment].dry_run and attempt.verdict.evidence.startswith(BY_DRY_RUN)
             if not (is_dry or self.proofs.against(run)):
                 return False
         return (task.folder / STATUS_FILE).exists()

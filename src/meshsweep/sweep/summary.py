@@ -28,12 +28,13 @@ def results_of(tree: Tree) -> dict[Run, Row]:
 
 def all_results_of(tree: Tree) -> dict[Run, Row]:
     """With the runs that only earlier configs planned."""
-    results, system = results_of(tree), tree.read_config().system
+    config = tree.read_config()
+    results = collect(tree, config, read_planned(tree.plan))
     planned = {tree.root / run.folder for run in results}
     for folder in tree.job_folders():
         if folder not in planned and folder.parent.name.endswith("_GPUS"):
             run = read_run(folder / CONFIG_FILE)
-            results[run] = run.to_row() | outcome(tree, run, system)
+            results[run] = run.to_row() | outcome(tree, run, config.system)
     return results
 
 
@@ -43,7 +44,7 @@ def summary_rows(tree: Tree, earlier: Sequence[tuple[Run, Row]] = ()) -> list[Ro
     from meshsweep.sweep.conclusions import conclude
 
     config = tree.read_config()
-    rows = list(conclude(tree, config, results_of(tree), earlier).values())
+    rows = list(conclude(tree, config, collect(tree, config, read_planned(tree.plan)), earlier).values())
     place = {name: index for index, name in enumerate(config.experiments)}
     return sorted(rows, key=lambda row: (place[row["experiment"]], row["gpus"], -(row.get("tok/s/gpu") or 0)))
 

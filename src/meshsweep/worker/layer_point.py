@@ -3,7 +3,6 @@
 import statistics
 import time
 from dataclasses import replace
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,6 +10,7 @@ import torch.distributed as dist
 from meshsweep.files import MIB
 from meshsweep.spec.job import Training
 from meshsweep.spec.layer_grid import LayerGrid, Point
+from meshsweep.spec.measurements import spread
 from meshsweep.spec.run import Row, Run
 from meshsweep.worker.device import TORCH_DTYPES, Device
 from meshsweep.worker.models.transformer import Stretch
@@ -20,6 +20,7 @@ from meshsweep.worker.parallel.mesh import Mesh
 from meshsweep.worker.parallel.weights import INIT_STD
 from meshsweep.worker.share import Share
 from meshsweep.worker.stage import Stage
+from meshsweep.worker.timing import largest_over_ranks, over_ranks, own_time_s
 from meshsweep.worker.trainer import cross_entropy_for
 
 _SETTLE_S = 0.005
@@ -80,31 +81,15 @@ class Subject:
             tensor.grad = None
 
 
-def _median_and_spread(times_s: list[float], layers: int) -> tuple[float, float | None]:
-    median = statistics.median(times_s)
-    low, _, high = statistics.quantiles(times_s, method="inclusive") if len(times_s) > 1 else (0, 0, 0)
-    return median * 1e3 / layers, (high - low) / median if len(times_s) > 1 else None
-
-
 def measure_point(grid: LayerGrid, point: Point, layers: int, mesh: Mesh, device: Device) -> Row:
     """Times and memory are those of one layer. The peak includes what the layer stores."""
-    run = grid.run_at(point)
+    run, group = grid.run_at(point), mesh.tp.get_group()
 
-    def over_ranks(values: list[float], operation: Any = dist.ReduceOp.MAX) -> list[float]:
-        tensor = torch.tensor(values, dtype=torch.float64, device=device.torch_device)
-        dist.all_reduce(tensor, operation, mesh.tp.get_group())
-        return tensor.tolist()
+    def timed_pass() -> tuple[float, float]:
+        forward_s, output = own_time_s(device, subject.forward)
+        return forward_s, own_time_s(device, lambda: subject.backward(output))[0]
 
-    def timed_pass() -> list[float]:
-        moments = [time.perf_counter()]
-        output = subject.forward()
-        device.synchronize()
-        moments.append(time.perf_counter())
-        subject.backward(output)
-        device.synchronize()
-        return [moments[1] - moments[0], time.perf_counter() - moments[1]]
-
-    with device.running_out_together(mesh.tp.get_group()), device.counting_memory():
+    with device.running_out_together(group), device.counting_memory():
         subject = Subject(run, point, layers, mesh, device)
         started = time.perf_counter()
         # A first pass allocates what lasts, such as a library's workspace.
@@ -118,14 +103,14 @@ def measure_point(grid: LayerGrid, point: Point, layers: int, mesh: Mesh, device
         subject.backward(output)
         peak = device.peak_memory_bytes() - before - (layers - 1) * stored
         del output
-    pass_s, stored, peak = over_ranks([sum(timed_pass()), stored, peak])
+    pass_s, stored, peak = largest_over_ranks(device, [sum(timed_pass()), stored, peak], group)
     count = max(grid.iterations, min(_MOST_ITERATIONS, int(grid.timed_s / pass_s)))
     # The ranks wait for each other in turn, so the largest times of both passes would add up to more than the whole.
     shares_s = [time_s / point.tp for _ in range(count) for time_s in timed_pass()]
-    times_s = over_ranks(shares_s, dist.ReduceOp.SUM)
+    times_s = over_ranks(device, shares_s, dist.ReduceOp.SUM, group)
     parameters = sum(weight.local_shape.numel() for bucket in subject.stage.buckets for weight in bucket.weights)
     row: Row = {"status": "completed", "layers": layers, "stored_mib": stored / MIB, "peak_mib": peak / MIB}
-    row["forward_ms"], row["forward_spread"] = _median_and_spread(times_s[0::2], layers)
-    row["backward_ms"], row["backward_spread"] = _median_and_spread(times_s[1::2], layers)
+    for name, own_s in (("forward", times_s[0::2]), ("backward", times_s[1::2])):
+        row |= {f"{name}_ms": statistics.median(own_s) * 1e3 / layers, f"{name}_spread": spread(own_s)}
     row["parameter_mib"] = parameters * TORCH_DTYPES[run.dtype].itemsize / layers / MIB
     return row | {"measuring_s": time.perf_counter() - started}

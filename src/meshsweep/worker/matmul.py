@@ -1,7 +1,7 @@
 """Measuring each device's peak FLOP/s with square matrix multiplies."""
 
+import functools
 import math
-import time
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from meshsweep.spec.job import Job
 from meshsweep.spec.measurements import MATMUL_COLUMNS, MATMUL_FILE
 from meshsweep.worker.device import TORCH_DTYPES, Device
 from meshsweep.worker.rows import RowLog
+from meshsweep.worker.timing import own_mean_time_s
 
 _BURST_S = 0.03
 _BURSTS = 7
@@ -19,19 +20,12 @@ _SLOW_CALL_S = 0.2
 
 def _best_time_s(device: Device, size: int, dtype: torch.dtype) -> float:
     left, right, out = torch.randn(3, size, size, device=device.torch_device).to(dtype)
-
-    def mean_time_s(iterations: int) -> float:
-        device.synchronize()
-        start_s = time.perf_counter()
-        for _ in range(iterations):
-            torch.mm(left, right, out=out)
-        device.synchronize()
-        return (time.perf_counter() - start_s) / iterations
-
+    multiply = functools.partial(torch.mm, left, right, out=out)
+    device.synchronize()
     iterations = 1
     times_s: list[float] = []
     while len(times_s) < _BURSTS:
-        time_s = mean_time_s(iterations)
+        time_s = own_mean_time_s(device, multiply, iterations)
         if time_s * iterations >= _BURST_S:
             times_s.append(time_s)
         else:
