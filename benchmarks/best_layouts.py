@@ -11,6 +11,7 @@ from meshsweep.plan.optimum import fastest, kind_of
 from meshsweep.plan.space import Space, experiment_of
 from meshsweep.predict.habits import FITTED_TRAINERS
 from meshsweep.predict.prediction import predict
+from meshsweep.spec.layout import FREE_AXES
 
 RECIPES = ("Megatron-Bridge", "dgxc-benchmarking")
 QUESTIONS = {"llama-405B": (1024, 8192, 1536), "deepseek-v3": (2048, 4096, 15360)}
@@ -42,7 +43,9 @@ def ranks():
     found = {"NVIDIA's tuned recipes": [], "other published runs": []}
     for each in cells.values():
         theirs, experiment = each.run.layout, experiment_of(each.run)
-        ours = [rated for rated in fastest(Space(each.run, each.system, experiment)).ranking if rated.fits]
+        # The published recipes may have gradients in bf16, so ours may too.
+        space = Space(each.run, each.system, experiment, (*FREE_AXES, "grad_dtype"))
+        ours = [rated for rated in fastest(space).ranking if rated.fits]
         # The tables leave out switches such as tp_overlap, so the layout gets the best of those.
         switches = ("tp_overlap", "grad_dtype", "fused_loss", "compile", "dispatcher")
         tuned = fastest(Space(each.run, each.system, experiment, switches), [theirs]).ranking

@@ -16,6 +16,7 @@ from meshsweep.predict.evidence import step_time_of
 from meshsweep.predict.figures import Adjustable, Figure, habit_figures
 from meshsweep.predict.habits import ANY_TRAINER, FITTED_TRAINERS
 from meshsweep.predict.machine import Machine
+from meshsweep.predict.prediction import machine_for
 from meshsweep.predict.runs import as_arrays
 from meshsweep.predict.time_fit import least_squares, log_time_model, time_figures
 from meshsweep.spec.settings.system import load_system
@@ -71,10 +72,10 @@ def using(defaults):
 
 
 def _machines(runs):
-    each = [Machine.of(run.system, run.run.dtype) for run in runs]
+    each = [machine_for(run.system, [run.run]) for run in runs]
 
     def stacked(records, names):
-        return {name: np.array([getattr(record, name) for record in records], float) for name in names}
+        return {name: np.hstack([getattr(record, name) for record in records]).astype(float) for name in names}
 
     tuning = SimpleNamespace(**stacked([machine.tuning for machine in each], vars(each[0].tuning)))
     hardware = stacked(each, [field.name for field in fields(Machine) if field.name not in ("tuning", "is_cpu")])

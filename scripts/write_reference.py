@@ -9,9 +9,10 @@ from pydantic_core import PydanticUndefined
 from meshsweep.spec.models.families import FAMILIES
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.config import Config, NetworkBench
+from meshsweep.spec.settings.constants import ModelConstants, RopeScalingSection
 from meshsweep.spec.settings.experiment import DataSection, Experiment, Profiler
 from meshsweep.spec.settings.habits import TrainerHabits
-from meshsweep.spec.settings.model_source import InlineModel
+from meshsweep.spec.settings.model_source import ModelShape
 from meshsweep.spec.settings.strategies import Budget, Longest
 from meshsweep.spec.settings.study import Study
 from meshsweep.spec.settings.system import PRESETS, System
@@ -44,7 +45,9 @@ demo's. `--config key=value` overrides a key. A key that is not listed here is a
 SECTIONS = {
     "Top level": Config,
     "`experiments.NAME`": Experiment,
-    "`model`, as a mapping": InlineModel,
+    "`model`, as a mapping": ModelShape,
+    "A model's constants": ModelConstants,
+    "`rope_scaling`": RopeScalingSection,
     "`profiler`": Profiler,
     "`data`": DataSection,
     "`budget`": Budget,

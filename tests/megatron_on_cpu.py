@@ -2,7 +2,8 @@
 
 Usage: megatron_on_cpu.py CASES.json RESULTS.json, with Megatron on the path. A case has `words`, `env`, the GPU's
 `arch`, and `builds`. Each is parsed and validated as given. Transformer Engine is absent, so the model is then built
-from Megatron's local layers, on the meta device, for the first rank of each pipeline stage.
+from Megatron's local layers, on the meta device, for the first rank of each pipeline stage. A case with a
+`reference` from odd_models.py has its model built on the CPU with those weights, and gives the error of its logits.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import contextlib
 import io
 import json
 import os
+import runpy
 import sys
 import traceback
 import typing
@@ -23,6 +25,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.tensor
 import typing_extensions
+from megatron_weights import converted
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 warnings.simplefilter("ignore")
@@ -39,6 +42,8 @@ utils.is_te_min_version = lambda *_, **__: True
 from megatron.core.distributed.fsdp import mcore_adapter_v1 as fsdp  # noqa: E402
 from megatron.core.models.common.embeddings import rope_utils  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+from megatron.core.tensor_parallel import random  # noqa: E402
+from megatron.core.transformer import multi_latent_attention  # noqa: E402
 from megatron.core.transformer.dot_product_attention import DotProductAttention  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.utils import is_layer_window_attention  # noqa: E402
@@ -108,13 +113,53 @@ def whole_size(name, parameter, args):
     return parameter.numel() * (tp if is_split else 1) * (args.expert_model_parallel_size if is_expert else 1)
 
 
-def build(args, config):
-    model, pp = config.model, args.pipeline_model_parallel_size
+def use_local_layers(model):
     # What only Transformer Engine can do. None of it adds a parameter.
     local = {"transformer_impl": "local", "fp8": None, "sequence_parallel": False, "context_parallel_size": 1}
     local |= dict.fromkeys(("persist_layer_norm", "gradient_accumulation_fusion", "perform_initialization"), False)
     local |= {"moe_grouped_gemm": False, "moe_permute_fusion": False, "moe_token_dispatcher_type": "alltoall"}
     vars(model.transformer).update(local)
+
+
+class OnCpu(torch.overrides.TorchFunctionMode):
+    """Megatron names the GPU wherever it makes or moves a tensor."""
+
+    def __torch_function__(self, function, types, arguments=(), options=None):
+        def on_cpu(value):
+            return "cpu" if isinstance(value, torch.device) else value
+
+        options = (options or {}) | ({"device": "cpu"} if "device" in (options or {}) else {})
+        return torch.device("cpu") if function is torch.device else function(*map(on_cpu, arguments), **options)
+
+
+def logit_error(args, config, path):
+    """The largest difference from the reference's logits, over their spread."""
+    reference, model = torch.load(path), config.model
+    use_local_layers(model)
+    # The local experts would clamp before their bias in the fused kernel. The grouped ones add it within the multiply.
+    model.transformer.bias_activation_fusion &= not model.transformer.num_moe_experts
+    fusions = ("apply_rope_fusion", "masked_softmax_fusion", "moe_router_fusion", "bf16")
+    vars(model.transformer).update(
+        dict.fromkeys(fusions, False), use_cpu_initialization=True, params_dtype=torch.float32
+    )
+    with (
+        process_groups(args, 0) as groups,
+        mock.patch("torch.cuda.current_device", lambda: 0),
+        OnCpu(),
+        torch.no_grad(),
+    ):
+        built = GPTModelBuilder(model).build_model(groups).eval()
+        weights = converted(reference["weights"], model.transformer, model.share_embeddings_and_output_weights)
+        missing, unexpected = built.load_state_dict(weights, strict=False)
+        assert not [name for name in missing if "_extra_state" not in name] + unexpected, (missing, unexpected)
+        tokens = reference["tokens"]
+        logits = built(tokens, torch.arange(tokens.shape[1])[None], None)[0]
+    return ((logits - reference["logits"]).abs().max() / reference["logits"].std()).item()
+
+
+def build(args, config):
+    model, pp = config.model, args.pipeline_model_parallel_size
+    use_local_layers(model)
     parameters, stages = 0, {}
     for stage in range(pp):
         with process_groups(args, stage * args.world_size // pp) as groups:
@@ -143,6 +188,15 @@ def result_of(case):
             result = {"reduces_in_fp32": config.ddp.grad_reduce_in_fp32, "tokenizer": args.tokenizer_type}
             result["recomputed"] = config.model.transformer.recompute_modules
             result |= build(args, config) if case["builds"] else {}
+            if "reference" in case:
+                attention = multi_latent_attention.MLASelfAttention
+                with (
+                    mock.patch.object(moe_utils, "group_limited_topk", moe_utils.group_limited_topk),
+                    mock.patch.object(attention, "__init__", attention.__init__),
+                ):
+                    if start := case["start"]:
+                        runpy.run_path(start)["set_constants"]()
+                    result["logit_error"] = logit_error(args, config, case["reference"])
         except (Exception, SystemExit):
             result["error"] = traceback.format_exc(limit=-4)
     return result | {"log": log.getvalue()}
@@ -150,8 +204,12 @@ def result_of(case):
 
 def stand_in_for_the_gpu():
     torch.cuda.Stream = mock.Mock
+    torch.cuda.current_stream, torch.cuda.stream = mock.Mock(), lambda _: contextlib.nullcontext()
+    torch.Tensor.record_stream = lambda *_: None
+    multi_latent_attention.QuantizedTensor = ()
     torch.cuda.current_device = lambda: "meta"
     torch.cuda.is_current_stream_capturing = lambda: False
+    random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()
     torch.Tensor.cuda = lambda tensor, *_, **__: tensor
     rope_utils.fused_apply_rotary_pos_emb = rope_utils.fused_apply_rotary_pos_emb_thd = mock.Mock()
     for kernel in (

@@ -1,6 +1,7 @@
 """Runs a Python script, given as the first argument, with what nanotron needs of a GPU replaced by plain PyTorch.
 
-Each rank writes its parameter count, its losses and a sum of its weights to `rank<N>.json`.
+Each rank writes its parameter count, its losses and a sum of its weights to `rank<N>.json`. Beside a
+`reference.pt` of odd_models.py, it writes the error of its logits with those weights instead, and takes no step.
 """
 
 import atexit
@@ -33,13 +34,23 @@ class Stubs(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 class Rotary(torch.nn.Module):
-    """Positions change neither a shape nor a transfer."""
+    """Like flash-attn's, it turns the two halves of a head, with the frequencies of `_compute_inv_freq`."""
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self, dim, base, **options):
         super().__init__()
+        self.dim, self.base = dim, base
+
+    def _compute_inv_freq(self, device=None):
+        return self.base ** -(torch.arange(0, self.dim, 2) / self.dim)
 
     def forward(self, q, kv=None, **kwargs):
-        return q, kv
+        angles = torch.outer(torch.arange(q.shape[1]), self._compute_inv_freq())[:, None]
+
+        def turned(x):
+            pairs = torch.complex(*x.float().chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+            return torch.cat([pairs.real, pairs.imag], -1).to(x.dtype)
+
+        return turned(q), torch.stack([turned(kv[:, :, 0]), kv[:, :, 1]], 2)
 
 
 def rms_norm(x, weight, bias, eps, **kwargs):
@@ -85,6 +96,24 @@ def replace_cuda():
     dist.send = dist.isend = send
 
 
+def logit_error(model):
+    reference = torch.load("../reference.pt")
+    sources = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
+    names = {"token_position_embeddings.token_embedding": "embed_tokens", "final_layer_norm": "norm"}
+    names |= {"decoder.": "layers.", ".attn.": ".self_attn.", "model.lm_head": "lm_head"}
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            name = name.replace(".pp_block", "")
+            for theirs, ours in names.items():
+                name = name.replace(theirs, ours)
+            module = name.split(".")[-2]
+            parts = [reference["weights"][name.replace(module, part)] for part in sources.get(module, [module])]
+            weight.copy_(torch.cat(parts))
+        tokens = reference["tokens"]
+        logits = model.model(input_ids=tokens, input_mask=torch.ones_like(tokens, dtype=torch.bool))[:, 0]
+    return ((logits - reference["logits"]).abs().max() / reference["logits"].std()).item()
+
+
 def record_steps():
     from nanotron import trainer
     from nanotron.nn import rotary
@@ -97,6 +126,9 @@ def record_steps():
     record, step = {"losses": []}, trainer.DistributedTrainer.training_step
 
     def training_step(self, dataloader):
+        if Path("../reference.pt").exists():
+            record["logit_error"] = logit_error(self.unwrapped_model)
+            sys.exit()
         result = step(self, dataloader)
         weights = list(self.model.parameters())
         state = self.optimizer.get_base_optimizer().state.values()

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -12,9 +13,16 @@ from meshsweep import api
 from meshsweep.api import answering
 from meshsweep.api.question import Question, Site
 from meshsweep.errors import InputError
+from meshsweep.plan.candidates import find_candidates
+from meshsweep.predict.prediction import predict_rows
+from meshsweep.report.answer_text import layouts_table
+from meshsweep.results.words import layout_words
 from meshsweep.search.best import best_layouts
+from meshsweep.search.rounds import next_round
 from meshsweep.spec.layout import AXES
+from meshsweep.spec.run import rates
 from meshsweep.spec.settings.config import Config
+from meshsweep.spec.settings.loading import load_config
 from meshsweep.spec.settings.validation import validate
 
 SIZES = {"gpus": 16, "seq_len": 8192, "global_batch_size": 32}
@@ -35,15 +43,93 @@ def planned(**settings):
 def test_nothing_in_a_wide_plan_is_faster_and_plan_accepts_each_row(model):
     found = api.best(model, system="h100-sxm", n=4, **SIZES)
     wide = dict.fromkeys(("cp", "zero_stage", "recompute", "ep"), "all") | {"fused_loss": True, "tp_overlap": True}
+    wide["routing"] = "natural"
     every = api.predict(planned(model=model, cp_mode="ring", micro_batch_size=[1, 2], **wide), system="h100-sxm")
     speeds = found["predicted_tok/s/gpu"]
-    assert speeds[0] >= every[every.predicted_fits]["predicted_tok/s/gpu"].max()
+    assert speeds[0] >= every[every.predicted_fit_chance >= 0.9]["predicted_tok/s/gpu"].max()
     assert list(speeds) == sorted(speeds, reverse=True) and len(found) == 4
-    assert found.predicted_fits.all() and set(found.fp8) == {"none"} and set(found.origin) == {"predicted"}
+    assert (found.predicted_fit_chance >= 0.9).all() and found.grad_dtype.isna().all()
+    assert set(found.fp8) == {"none"} and set(found.origin) == {"predicted"}
     assert list(api.predict(found)["predicted_tok/s/gpu"]) == pytest.approx(list(speeds))
     for row in found.to_dict("records"):
         axes = {name: row[name] for name in AXES if isinstance(row[name], int | str)}
         assert list(planned(model=model, **axes).run_name) == [row["run_name"]]
+
+
+TUTORIAL = {"gpus": 32, "system": "h100-sxm", "seq_len": 4096, "global_batch_tokens": "2Mi"}
+
+
+@pytest.mark.slow
+def test_what_is_ranked_is_exported_and_the_sweep_tries_a_riskier_layout_too(project):
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in TUTORIAL.items()]
+    said = project.meshsweep("best", "qwen3-30B-A3B", *options, "-o", "best.csv", "--sweep", "confirm.yaml").stderr
+    first = api.load(project.folder / "best.csv").iloc[0]
+    assert first.routing == "natural"
+    notes = api.export(project.folder / "best.csv", 1, project.folder / "job").notes
+    assert f"{first['predicted_tok/s/gpu']:,.0f} tok/s/GPU and a {first.predicted_fit_chance:.0%} chance" in notes[0]
+    assert "bf16" not in (project.folder / "job/megatron.sh").read_text().replace("--bf16", "")
+
+    config = load_config([project.folder / "confirm.yaml"]).config
+    runs = list(next_round(config, find_candidates(config).runs, {}))
+    safe, risky = predict_rows(runs, config.system)
+    gain, chance, words = re.search(r"predicted (\S+) faster, with a (\S+) chance of fitting: (.*)\.", said).groups()
+    assert runs[0].name == first.run_name and layout_words(runs[1].to_row()) == words
+    assert gain == f"{risky['predicted_tok/s/gpu'] / safe['predicted_tok/s/gpu'] - 1:.1%}" and float(gain[:-1]) > 2
+    assert chance == f"{risky['predicted_fit_chance']:.0%}" and 0.5 <= risky["predicted_fit_chance"] < 0.9
+
+    promised = float(re.search(r"bf16 would be (\S+)% faster.* add --axis grad_dtype=bf16", said)[1])
+    with_bf16 = api.best("qwen3-30B-A3B", **TUTORIAL, axes={"grad_dtype": "bf16"})["predicted_tok/s/gpu"][0]
+    assert 100 * (with_bf16 / first["predicted_tok/s/gpu"] - 1) == pytest.approx(promised, abs=1)
+
+
+def test_where_only_risky_layouts_fit_it_says_how_to_see_them():
+    axes = {"tp": 1, "pp": 1, "cp": 1, "micro_batch_size": 1, "zero_stage": 1, "recompute": "full", "fused_loss": True}
+    question = {"gpus": 8, "seq_len": 4096, "global_batch_size": 8, "axes": axes | {"zero_group_size": 8}}
+    needed_gib = 79.15 - api.best("llama-8B", system="h100-sxm", **question).predicted_headroom_gib[0]
+    question["system"] = {"base": "h100-sxm", "memory_gib": 1.03 * needed_gib}
+    with pytest.raises(InputError, match=r"is 90% likely to fit.*add --min-fit-chance 0\.5"):
+        api.best("llama-8B", **question)
+    assert 0.5 < api.best("llama-8B", **question, min_fit_chance=0.5).predicted_fit_chance[0] < 0.9
+
+
+@pytest.mark.slow
+def test_batches_stand_side_by_side_and_no_repeated_option_is_dropped(project):
+    question = (*QUESTION, "--axis", "tp=2", "--axis", "pp=1", "-n", 1)
+    done = project.meshsweep("best", *question, "--global-batch-tokens", "8Mi")
+    small, large = csv.DictReader(io.StringIO(done.stdout))
+    assert (small["global_batch_size"], large["global_batch_size"]) == ("32", "1024")
+    assert float(large["speed_ratio"]) > 1 and "(batch 1,024)" in done.stderr
+    found = api.best("llama-8B", system="h100-sxm", n=1, **SIZES | {"global_batch_size": [32, 1024]}, axes={"tp": 2})
+    assert list(found.global_batch_size) == [32, 1024]
+    assert (
+        "--trainer is given twice"
+        in project.meshsweep("best", *question, *["--trainer=a", "--trainer=b"], code=2).stderr
+    )
+
+
+def test_people_are_shown_the_mfu_of_megatron_s_convention():
+    question = Question("llama-8B", [64], [Site.of("h100-sxm", {})], "1Mi", None, 1, axes={"tp": 8, "pp": 1})
+    (row,) = answering.answer(question, print)[0].rows(1)
+    # Megatron counts the matrices, and half of the two products of attention.
+    flops = 6 * (row["parameters"] - 128256 * 4096) + 6 * 32 * 4096 * 2**20
+    assert row["predicted_mfu_causal"] == pytest.approx(row["predicted_tok/s/gpu"] * flops / 989.4e10, rel=1e-4)
+    assert row["predicted_mfu"] > 1.9 * row["predicted_mfu_causal"]
+    assert layouts_table([row])[0][0]["causal MFU"] == f"{row['predicted_mfu_causal']:.1f}%"
+
+
+def test_a_run_under_forced_balance_informs_the_answer_for_a_real_router():
+    axes = {"tp": 1, "pp": 4, "cp": 1, "ep": 8, "zero_stage": 1, "micro_batch_size": 1, "pp_schedule": "1f1b"}
+    question = Question("mixtral-8x7B", [64], [Site.of("h100-sxm", {})], 4096, None, 256, axes=axes)
+    (found,) = answering.answer(question, print)
+    run, row = found.ranking[0]
+    forced = run.with_layout(replace(run.layout, routing="balanced"))
+    time_s = predict_rows([forced], found.space.system)[0]["predicted_step_time_s"] / 2
+    result = forced.to_row() | rates(forced, time_s, None) | {"status": "completed"}
+    first, informed = best_layouts(found.space, {forced: result}).ranking[0]
+    assert first == run and informed["origin"] == "predicted from a run under forced balance"
+    assert informed["predicted_tok/s/gpu"] == pytest.approx(2 * row["predicted_tok/s/gpu"])
+    failed = forced.to_row() | {"status": "oom", "cause": "device_oom"}
+    assert run not in dict(best_layouts(found.space, {forced: failed}).ranking)
 
 
 def test_fp8_only_when_asked_for_and_an_axis_can_be_narrowed():

@@ -1,5 +1,6 @@
 """`meshsweep export`: what it keeps, drops and marks, and exported jobs under real schedulers and trainers."""
 
+import ast
 import importlib.util
 import json
 import os
@@ -14,18 +15,22 @@ from pathlib import Path
 
 import pytest
 import yaml
+from odd_models import fill_in, folder_for
 from support import ROOT, require, wait_for
 from test_nanotron import checkout  # noqa: F401
 from test_torchtitan import QWEN_MOE, write_assets
 
+from meshsweep import api
 from meshsweep.api import exporting
 from meshsweep.api.sources import Source
 from meshsweep.errors import InputError
 from meshsweep.spec.layout import Layout
+from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.models.counts import parameter_count
 from meshsweep.spec.models.families import FAMILIES
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.loading import load_config
+from meshsweep.spec.settings.model_source import find_model
 from meshsweep.spec.tables.csv_files import to_csv
 from meshsweep.trainers import find_trainer
 
@@ -36,7 +41,8 @@ SCHEDULE = {"STEPS": 2, "LEARNING_RATE": 0.001, "WARMUP_STEPS": 1, "CHECKPOINT_S
 
 def row_of(trainer, shape=PRESETS["llama-tiny"], model="llama-tiny", **axes):
     layout = replace(Layout(dp=4, micro_batch_size=2), **axes)
-    return Run(shape, layout, 32, "bf16", trainer, model=model).to_row() | {"system": "h100-sxm", "nnodes": None}
+    run = Run(shape, layout, 32, "bf16", trainer, model=model, constants=Constants(1e-5, 500000))
+    return run.to_row() | {"system": "h100-sxm", "nnodes": None}
 
 
 def table_of(folder, *rows):
@@ -58,11 +64,6 @@ def export(folder, row, force=False, **choices):
 
 def marks(done):
     return {blank.mark.removeprefix("FILL_IN_") for blank in done.blanks}
-
-
-def fill_in(job, **values):
-    for path in (path for path in job.iterdir() if path.is_file()):
-        path.write_text(re.sub(r"FILL_IN_(\w+)", lambda mark: str(values.get(mark[1], mark[0])), path.read_text()))
 
 
 def stand_in(folder, name, body):
@@ -176,6 +177,13 @@ def test_flags_are_only_the_layout(trainer, wanted, unwanted, tmp_path):
         (row_of("maxtext"), {}, "maxtext has no adapter; add --trainer"),
         (row_of("native"), {"trainer": "megatrom"}, "did you mean megatron"),
         (row_of("native", zero_stage=3), {"trainer": "nanotron"}, "nanotron needs zero_stage 0 or 1"),
+        (row_of("megatron", grad_dtype="bf16"), {"trainer": "nanotron"}, "no choice of grad_dtype; .* --trainer nano"),
+        (row_of("megatron") | {"constants": "rope_theta=5"}, {}, "line 2: constants: expected JSON"),
+        (row_of("megatron") | {"constants": '{"rope_teta": 5}'}, {}, "did you mean rope_theta"),
+        (row_of("megatron") | {"constants": '{"dense_layers": [1]}'}, {}, "dense_layers must name 0"),
+        (row_of("megatron"), {"model": "llama-mini"}, "not the row's model; its num_hidden_layers is 6"),
+        (row_of("megatron"), {"weights": "nowhere"}, "nowhere is no folder"),
+        (row_of("command"), {"weights": "/w"}, "command has no place"),
         (row_of("command", tp=2), {"options": {"command": "train"}}, "does not use .tp"),
         (row_of("megatron"), {"options": {"scrip": "a"}}, "did you mean script"),
         (row_of("megatron") | {"system": "theirs"}, {}, "give --system"),
@@ -190,6 +198,120 @@ def test_bad_input_gives_one_error_and_writes_nothing(row, choices, words, tmp_p
     with pytest.raises(InputError, match=words):
         export(tmp_path, row, **choices)
     assert not (tmp_path / "job").exists()
+
+
+@pytest.mark.parametrize(
+    ("trainer", "version", "file"),
+    [
+        ("megatron", None, "megatron.sh"),
+        ("nanotron", None, "nanotron.yaml"),
+        ("torchtitan", "0.2", "meshsweep_flavor.py"),
+        ("torchtitan", "0.4", "meshsweep_recipe.py"),
+    ],
+)
+def test_a_row_without_constants_does_not_start_until_its_model_is_named(trainer, version, file, tmp_path):
+    row = row_of("native", PRESETS["llama-3.2-3B"], "llama-3B") | {"constants": None, "tie_word_embeddings": False}
+    choices = {"trainer": trainer, "options": {"version": version} if version else {}, "anyway": True}
+    done, unknown = export(tmp_path, row, **choices), {"MODEL", "ROPE_THETA", "NORM_EPS"}
+    fill_in(tmp_path / "job", **dict.fromkeys(marks(done) - unknown, 1))
+    assert unknown <= marks(done) and bash(tmp_path / "job/train.slurm").returncode == 2
+    assert any("--model" in note for note in done.notes)
+    model = {"base": "llama-3B", "tie_word_embeddings": False, "rope_theta": 123456}
+    config = config_of(tmp_path, "native", {}, {"model": model})
+    for row_as_stored, naming in ((row, {"model": model}), (row | {"experiment": "e"}, {"config": config})):
+        assert not unknown & marks(export(tmp_path, row_as_stored, force=True, **choices, **naming))
+        assert re.search(r"123456(?s:.*)\b32\.0|32\.0(?s:.*)123456", (tmp_path / "job" / file).read_text())
+
+
+def test_the_user_s_own_constants_win_and_are_pointed_out_unless_they_are_another_model_s(tmp_path):
+    options = {"arguments": "--rotary-base 7000 --norm-epsilon 1e-5"}
+    assert "MODEL" not in marks(export(tmp_path, row_of("megatron") | {"constants": None}, options=options))
+    done = export(tmp_path, row_of("megatron"), options=options)
+    assert [note for note in done.notes if "replaces" in note] == [
+        "Your --rotary-base 7000 replaces the model's 500000."
+    ]
+    assert re.findall(r"--rotary-base.*", (tmp_path / "job/megatron.sh").read_text()) == ["--rotary-base 7000 \\"]
+    for hidden_size, expected in ((64, 7000), (4096, 500000)):
+        base = {"model": {"model_config": {"hidden_size": hidden_size, "rope_theta": 7000}}}
+        done = export(tmp_path, row_of("nanotron"), options={"base_config": base})
+        written = yaml.safe_load((tmp_path / "job/nanotron.yaml").read_text())
+        assert written["model"]["model_config"]["rope_theta"] == expected
+        assert any("replaces" in note for note in done.notes) == (expected == 7000)
+
+
+def test_every_trainer_gets_the_same_optimizer_and_its_starting_weights(tmp_path):
+    def written(file, trainer, **options):
+        export(tmp_path, row_of(trainer), options=options, weights="/start here", force=True)
+        fill_in(tmp_path / "job", **SCHEDULE)
+        return (tmp_path / "job" / file).read_text()
+
+    flags = dict(re.findall(r"--(\S+) '?(.+?)'? \\", written("megatron.sh", "megatron")))
+    names = ("adam-beta1", "adam-beta2", "adam-eps", "weight-decay", "min-lr")
+    found = [(*(float(flags[name]) for name in names), flags["lr-decay-style"], flags["pretrained-checkpoint"])]
+    config = yaml.safe_load(written("nanotron.yaml", "nanotron"))
+    adam, schedule = (config["optimizer"][name] for name in ("optimizer_factory", "learning_rate_scheduler"))
+    adam = adam["adam_beta1"], adam["adam_beta2"], adam["adam_eps"], config["optimizer"]["weight_decay"]
+    found += [(*adam, schedule["min_decay_lr"], schedule["lr_decay_style"], config["model"]["init_method"]["path"])]
+    config = tomllib.loads(written("torchtitan.toml", "torchtitan"))
+    adam = [config["optimizer"][name] for name in ("beta1", "beta2", "eps", "weight_decay")]
+    schedule = config["lr_scheduler"]
+    found += [(*adam, schedule["min_lr_factor"], schedule["decay_type"], config["checkpoint"]["initial_load_path"])]
+    source = written("meshsweep_recipe.py", "torchtitan", version="0.4")
+    optim = ast.literal_eval(re.search(r"(?s)^SETTINGS = (.*?)\n\n", source, re.MULTILINE)[1])["optim"]
+    adam, schedule = optim["optimizer"], optim["lr_scheduler"]
+    start = re.search("'initial_load_path': '(.*?)'", source)[1]
+    found += [
+        (*adam["betas"], adam["eps"], adam["weight_decay"], schedule["min_lr_factor"], schedule["decay_type"], start)
+    ]
+    assert found == [(0.9, 0.95, 1e-8, 0.1, 0, "cosine", "/start here")] * 4
+
+
+def test_weights_must_be_the_model_s_and_in_a_format_that_the_trainer_reads(tmp_path):
+    folder = folder_for("llama", tmp_path)
+    (folder / "model.safetensors").touch()
+    row = row_of("torchtitan", find_model(str(folder), folder).shape)
+    with pytest.raises(InputError, match=r"their norm_eps is 0\.03, and the row's is 1e-05"):
+        export(tmp_path, row, weights=folder)
+    row["constants"] = None
+    assert "MODEL" not in marks(export(tmp_path, row, weights=folder))
+    for trainer in ("megatron", "nanotron"):
+        with pytest.raises(InputError, match="Hugging Face's format"):
+            export(tmp_path, row, weights=folder, trainer=trainer)
+
+
+def test_a_job_that_is_unlikely_to_fit_is_written_only_on_request(tmp_path):
+    sizes = {"dp": 8, "pp": 4, "ep": 8, "zero_stage": 1, "micro_batch_size": 1, "batch_accumulation_per_replica": 16}
+    row = row_of("megatron", PRESETS["mixtral-8x7B"], dispatcher="alltoall", **sizes) | {"seq_len": 4096}
+    (predicted,) = api.predict(table_of(tmp_path, row).path).to_dict("records")
+    # It has room for the balanced benchmark, and not for a real router.
+    system = {"base": "h100-sxm", "memory_gib": predicted["predicted_memory_gib"] + 6}
+    assert api.predict(table_of(tmp_path, row).path, system=system).predicted_fits[0]
+    tight = {"status": "completed", "peak_memory_gib": 75}
+    for known, choices in (({}, {"system": system}), ({"status": "oom"}, {}), (tight, {})):
+        with pytest.raises(InputError, match=r"unlikely to fit.*--anyway"):
+            export(tmp_path, row | known, force=True, **choices)
+    assert not (tmp_path / "job").exists()
+    assert export(tmp_path, row, system=system, anyway=True).files
+    assert export(tmp_path, row | tight | {"routing": "natural"}, system=system).files
+
+
+def test_the_job_is_predicted_on_the_system_that_best_was_asked_about(tmp_path):
+    (tmp_path / "ours").mkdir()
+    (tmp_path / "ours/big.yaml").write_text("{base: h100-sxm, name: h100-sxm, memory_gib: 400}")
+    found = api.best("llama-8B", gpus=1, system=tmp_path / "ours/big.yaml", seq_len=4096, global_batch_size=1, n=1)
+    assert "fitting in 400 GiB" in api.export(found, 1, tmp_path / "job").notes[0]
+
+
+@pytest.mark.parametrize("trainer", ["megatron", "command", "nanotron"])
+def test_the_names_of_our_variables_stay_as_they_are_in_a_user_s_text(trainer, tmp_path):
+    name = 'MESHSWEEP_PYTHON "$MESHSWEEP_RUN_DIR" it\'s'
+    options = {"command": {"command": "{python} {model} {micro_batch_size}"}, "megatron": {"script": name}}.get(
+        trainer, {"script": name}
+    )
+    done = export(tmp_path, row_of(trainer, model=name), options=options, steps=1)
+    start = next(file for file in done.files if file.endswith(".sh"))
+    python = stand_in(tmp_path, "python", 'printf "%s\\n" "$@"')
+    assert name in bash(start, cwd=tmp_path / "job", JOB_PYTHON=python).stdout.splitlines()
 
 
 def test_one_name_on_two_systems_needs_a_number(tmp_path):

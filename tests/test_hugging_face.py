@@ -1,17 +1,27 @@
 """Today's Hugging Face configs, against the transformers library's own models."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+import yaml
+from odd_models import MODELS, folder_for
 from torch.utils.flop_counter import FlopCounterMode
 
+from meshsweep.api.sources import Source
 from meshsweep.errors import InputError
+from meshsweep.launch.tasks import Tasks
+from meshsweep.plan.candidates import find_candidates
+from meshsweep.results.tree import Tree
+from meshsweep.spec.job import read_run
 from meshsweep.spec.models.counts import active_parameter_count, flops_per_token, parameter_count
-from meshsweep.spec.models.families import PRESETS
-from meshsweep.spec.models.layers import layer_kinds
+from meshsweep.spec.models.families import PRESETS, columns_of
+from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.model_source import find_model
+from meshsweep.spec.settings.validation import validate
+from meshsweep.spec.tables.csv_files import write_run_table
 
 ODD = {"num_hidden_layers": 7, "hidden_size": 60, "num_attention_heads": 6, "num_key_value_heads": 2}
 ODD |= {"intermediate_size": 52, "vocab_size": 101, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -66,12 +76,17 @@ def test_parameters_and_windows_are_those_of_transformers(tmp_path, name):
         assert parameter_count(shape) == model.num_parameters()
         window = getattr(model.config, "sliding_window", None) or 0
         types = getattr(model.config, "layer_types", None) or ["sliding_attention"] * shape.num_hidden_layers
-        assert sorted(kind.window for kind in layer_kinds(shape)) == sorted(
-            window * ("sliding" in kind) for kind in types
-        )
+        constants = find_model(str(tmp_path), tmp_path).constants
+        windows = [shape.sliding_window * flag for flag in constants.is_windowed(shape)]
+        assert windows == [window * ("sliding" in kind) for kind in types]
+        assert constants.has_experts(shape) == [hasattr(layer.mlp, "experts") for layer in model.model.layers]
+        rope = model.config.rope_parameters.get("full_attention", model.config.rope_parameters)
+        assert (constants.rope_theta, constants.norm_eps) == (rope["rope_theta"], model.config.rms_norm_eps)
+        assert (constants.rope_scaling.rope_type if constants.rope_scaling else "default") == rope["rope_type"]
         # As transformers writes it, with every key.
         model.config.save_pretrained(tmp_path)
         assert find_model(str(tmp_path), tmp_path).shape == shape
+        assert find_model(str(tmp_path), tmp_path).constants == constants
 
 
 @pytest.mark.slow
@@ -82,6 +97,29 @@ def test_flops_are_those_that_torch_counts(tmp_path, name):
     with FlopCounterMode(display=False) as counter:
         model(torch.randint(101, (2, 20))).logits.sum().backward()
     assert 40 * flops_per_token(shape, 20) == pytest.approx(counter.get_total_flops(), rel=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3-30B-A3B", "deepseek-v3", "gpt-oss-20B", "llama-3.1-8B", "mixtral-8x7B"])
+def test_a_preset_is_its_publisher_s_model(data, name):
+    assert replace(find_model(f"{name.lower()}.json", data / "models"), name=name) == find_model(name, data)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_constants_come_back_whole_from_a_table_and_a_stored_config_and_change_no_hash(tmp_path, name):
+    def first_task(model):
+        given = {"model": model, "gpus": 1, "seq_len": 8, "global_batch_size": 1}
+        config = validate(Config, {"system": "h100-sxm", "experiments": {"e": given}})
+        stored = Config.stored(yaml.safe_load(yaml.safe_dump(config.to_stored())))
+        return Tasks(stored, Tree(tmp_path)).training(find_candidates(stored).runs[0])
+
+    model = find_model(str(folder_for(name, tmp_path)), tmp_path)
+    task = first_task(str(folder_for(name, tmp_path)))
+    write_run_table(tmp_path / "runs.csv", [task.job.training.run.to_row()])
+    (tmp_path / "job.yaml").write_text(task.job.to_yaml())
+    for run in (Source(tmp_path / "runs.csv").planned()[1][0], read_run(tmp_path / "job.yaml")):
+        assert run.constants == model.constants and not run.constants.missing_for(run.shape)
+    plain = first_task({column: getattr(model.shape, column) or None for column in columns_of(model.shape.family)})
+    assert (plain.folder, plain.job.key, plain.job.training.run.constants.text) == (task.folder, task.job.key, None)
 
 
 def test_a_window_bounds_the_flops_of_attention():

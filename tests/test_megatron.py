@@ -16,7 +16,7 @@ from meshsweep.spec.job import Placement
 from meshsweep.spec.models.counts import parameter_count
 from meshsweep.spec.models.layers import layer_kinds
 from meshsweep.trainers import blanks
-from meshsweep.trainers.base import RealTraining
+from meshsweep.trainers.base import RealTraining, Weights
 from meshsweep.trainers.megatron_flags import layers_by_stage
 
 pytestmark = pytest.mark.slow
@@ -88,6 +88,7 @@ TRAININGS = BUILT | VALIDATED | {name: training for name, (training, _) in RECOM
 OWN_TRAINING = "--train-samples 800 --lr 0.01 --save /own --save-interval 5 --data-path /own --split 9,1,0"
 EXPORTED = {
     "exported": training_of("mixtral-tiny", dp=2, tp=2, ep=2, zero_stage=1, routing="natural", options=RECIPE),
+    "exported with a sigmoid router": training_of("deepseek-tiny", dp=2, ep=2, zero_stage=1, fp8="tensorwise"),
     "exported with FSDP": training_of("llama-tiny", dp=2, zero_stage=3),
     "exported with own arguments": training_of("llama-tiny", options={"arguments": OWN_TRAINING.split()}),
 }
@@ -95,7 +96,9 @@ EXPORTED = {
 
 def exported(training):
     gpus = training.run.layout.gpus
-    command = MEGATRON.export(RealTraining(training), Placement("cuda", gpus)).program.command
+    command = MEGATRON.export(
+        RealTraining(training, weights=Weights("/start", False)), Placement("cuda", gpus)
+    ).program.command
     return started_by(re.sub(blanks.PATTERN, lambda mark: "1" if "WARMUP" in mark[0] else "2", command), gpus)
 
 
@@ -108,6 +111,8 @@ def results(tmp_path_factory):
     cases["Blackwell"] = started(training_of("llama-tiny", tp=2), "GB200") | {"arch": 10, "builds": False}
     cases["trial"] = started(TRIAL, trial_rank=7) | {"arch": 9, "builds": False}
     cases["FSDP with pp"] = started(training_of("llama-tiny", dp=2, pp=2, zero_stage=3)) | {"arch": 9, "builds": True}
+    with_depths = training_of("deepseek-tiny", pp=3, options={"arguments": "--mtp-num-layers 2"})
+    cases["multi-token prediction"] = started(with_depths) | {"arch": 9, "builds": False}
     cases |= {name: exported(training) | {"arch": 9, "builds": False} for name, training in EXPORTED.items()}
     (folder / "cases.json").write_text(json.dumps(list(cases.values())))
     command = [sys.executable, Path(__file__).with_name("megatron_on_cpu.py"), "cases.json", "results.json"]

@@ -55,7 +55,12 @@ def test_the_generated_files_are_current():
 
 
 def test_every_link_of_the_manual_leads_somewhere():
-    for page in (ROOT / "README.md", ROOT / "config" / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (
+        ROOT / "README.md",
+        ROOT / "CHANGELOG.md",
+        ROOT / "config" / "README.md",
+        *(ROOT / "docs").glob("*.md"),
+    ):
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"

@@ -8,8 +8,10 @@ from support import native, scripted
 from meshsweep import api
 from meshsweep.errors import InputError
 from meshsweep.plan.candidates import find_candidates
-from meshsweep.predict.prediction import predict_rows
+from meshsweep.predict.evidence import Evidence
+from meshsweep.predict.prediction import as_trained, on_system, predict_rows, with_predictions
 from meshsweep.search.guided import expected_gpu_hours
+from meshsweep.search.recommendation import recommendations
 from meshsweep.search.rounds import next_round
 from meshsweep.spec.run import rates
 from meshsweep.spec.settings.config import Config
@@ -39,7 +41,7 @@ def result_of(run):
     )
 
 
-def searched(spread=0.0, **settings):
+def config_with(**settings):
     axes = {
         "gpus": [8, 64],
         "seq_len": 4096,
@@ -49,14 +51,17 @@ def searched(spread=0.0, **settings):
         "micro_batch_size": None,
         "zero_stage": [0, 1],
     }
-    config = validate(
-        Config,
-        {"system": "h100-sxm", "experiments": {"a": native(model="llama-8B", search="guided", **axes | settings)}},
-    )
+    experiment = native(**{"model": "llama-8B", "search": "guided"} | axes | settings)
+    return validate(Config, {"system": "h100-sxm", "experiments": {"a": experiment}})
+
+
+def searched(spread=0.0, **settings):
+    config = config_with(**settings)
     candidates, results, rounds = find_candidates(config).runs, {}, []
+    spreads = {"step_time_spread": spread}
     while chosen := next_round(config, candidates, results):
-        rounds.append([run for run, row in chosen.items() if not row])
-        results |= {run: row or result_of(run) | {"step_time_spread": spread} for run, row in chosen.items()}
+        rounds.append([run for run, row in chosen.items() if "status" not in row])
+        results |= {run: row if "status" in row else result_of(run) | row | spreads for run, row in chosen.items()}
     return candidates, results, rounds
 
 
@@ -77,6 +82,60 @@ def test_it_stops_when_nothing_is_likely_to_win_and_settles_a_tie_first():
     made = [run for run, row in results.items() if row["status"] != "skipped"]
     assert len(made) < 25
     assert len([run for run in made if run.repeat]) >= 2
+
+
+ONE_LAYOUT = {"gpus": 8, "tp": 1, "pp": 1, "zero_stage": 3, "fused_loss": True}
+
+
+def confidences(config, results):
+    rows = recommendations(config, results, Evidence.of(on_system(results, config.system).items()))
+    return {row["system"]: row["confidence_pct"] for row in rows}
+
+
+@pytest.mark.parametrize("size", [2, 16], ids=["after running out of memory", "where that is beyond doubt"])
+def test_a_guided_search_falls_back_unless_told_not_to(size):
+    settings = ONE_LAYOUT | {"micro_batch_size": size, "seq_len": 6144}
+    (planned,), results, _ = searched(**settings)
+    (row, *_) = (row for row in results.values() if row["status"] == "completed")
+    assert row["fallback_of"] and row["micro_batch_size"] < size and row["global_batch_size"] == 128
+    assert results[planned]["status"] == ("oom" if size == 2 else "skipped")
+    assert list(searched(**settings, fallback=False)[1]) == [planned]
+
+
+def test_confidence_is_certain_only_once_every_layout_is_measured_on_that_system():
+    config = config_with(**ONE_LAYOUT, micro_batch_size=1, recompute=["none", "full"])
+    slow, fast = sorted(find_candidates(config).runs, key=lambda run: result_of(run)["tok/s/gpu"])
+    results = {run: result_of(run) | {"system": "h100-sxm"} for run in (slow, fast)}
+    assert confidences(config, results) == {"h100-sxm": 100}
+    results[fast]["system"] = "another"
+    found = confidences(config, results)
+    assert found["h100-sxm"] < 10 and found["another"] is None
+    results = {fast: result_of(fast), slow: slow.to_row() | {"status": "skipped"}}
+    assert confidences(config, results) == {None: 99}
+
+
+def test_a_balanced_benchmark_is_recommended_only_if_its_training_fits_and_its_days_are_the_training_s():
+    settings = {"model": "mixtral-8x7B", "gpus": 32, "tp": 1, "ep": 8, "zero_stage": 1, "micro_batch_size": 1}
+    settings |= {"trainer": "megatron", "trainer_options": {"script": "/m.py"}, "search": "exhaustive"}
+    config = config_with(**settings, pp=4, recompute=["none", "full"], train_tokens="1T")
+    tight, roomy = find_candidates(config).runs
+    results = {
+        run: run.to_row() | rates(run, time_s, None) | {"status": "completed", "peak_memory_gib": peak_gib}
+        for run, time_s, peak_gib in ((tight, 3.0, 74.0), (roomy, 4.0, 50.0))
+    }
+
+    def recommended():
+        return recommendations(config, with_predictions(results, config.system), Evidence.of(results.items()))[0]
+
+    row = recommended()
+    assert row["run_name"] == roomy.name and row["tok/s/gpu"] == results[roomy]["tok/s/gpu"]
+    forced, natural = (
+        each["predicted_step_time_s"] for each in predict_rows([roomy, as_trained(roomy)], config.system)
+    )
+    assert natural > 1.03 * forced
+    assert row["days_to_train"] == pytest.approx(1e12 / (128 * 4096) * 4.0 * natural / forced / 86400)
+    results[tight]["peak_memory_gib"] = 55.0
+    assert recommended()["run_name"] == tight.name
 
 
 def test_a_budget_in_gpu_hours():

@@ -1,8 +1,9 @@
 """Runs the real torchtitan on a CPU, in each of the run folders given: `python torchtitan_on_cpu.py VERSION FOLDER...`.
 
 A folder's start.json has the arguments and variables of our command, and how far to go: `build` stops once the model is
-built on the meta device, `start` before the first step, and `train` at the end. The log goes to log.txt and the
-findings to found.json. What is replaced here needs a GPU, the network or a newer torch.
+built on the meta device, `start` before the first step, and `train` at the end. `logits` loads the starting weights,
+and compares the model in fp32 with the `reference.pt` of odd_models.py, beside the folder. The log goes to log.txt and
+the findings to found.json. What is replaced here needs a GPU, the network or a newer torch.
 """
 
 import gc
@@ -21,6 +22,8 @@ import torch
 import torch._dynamo
 import torch._inductor.compile_fx
 import torch.utils.flop_counter
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import Shard
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.distributed.tensor.experimental._attention import _cp_options
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -33,6 +36,11 @@ found = {}
 
 class Built(BaseException):
     pass
+
+
+class Documents(list):
+    def state_dict(self):
+        return {}
 
 
 def pretend_device():
@@ -66,9 +74,32 @@ def note_model(model):
         raise Built
 
 
-def stop_before_steps(trainer):
+def compute_in_fp32():
+    def grouped_mm(x_ti, weight_eio, offs):
+        pieces = x_ti.tensor_split(offs.tolist())
+        outputs = [piece @ weight for piece, weight in zip(pieces, weight_eio, strict=False)]
+        return torch.cat([*outputs, x_ti.new_zeros(len(pieces[-1]), weight_eio.shape[-1])])
+
+    def to(tensor, *arguments, real=torch.Tensor.to, **options):
+        return real(tensor, *(torch.float32 if each is torch.bfloat16 else each for each in arguments), **options)
+
+    torch.Tensor.bfloat16, torch.Tensor.to = torch.Tensor.float, to
+    torch._grouped_mm = torch.nn.functional.grouped_mm = grouped_mm
+    sys.modules["torchtitan.config"].TORCH_DTYPE_MAP["bfloat16"] = torch.float32
+
+
+def note_logit_error(logits_of):
+    reference = torch.load("../reference.pt")
+    with torch.no_grad():
+        difference = logits_of(reference["tokens"]) - reference["logits"]
+    found["logit_error"] = (difference.abs().max() / reference["logits"].std()).item()
+
+
+def stop_before_steps(trainer, logits_of):
     def train(self, real=trainer.train):
-        if found["depth"] == "start":
+        if found["depth"] == "logits":
+            note_logit_error(lambda tokens: logits_of(self, tokens))
+        if found["depth"] in ("start", "logits"):
             raise Built
         real(self)
 
@@ -90,6 +121,10 @@ def prepare_02():
         found["rotation"] = _cp_options.rotate_method.name
         note_model(model)
 
+    def logits_of(trainer, tokens):
+        assert trainer.checkpointer.load()
+        return trainer.model_parts[0](tokens)[0]
+
     def read_documents(path, **options):
         return [json.loads(line) for line in Path(path, "data.json").read_text().splitlines()]
 
@@ -103,11 +138,11 @@ def prepare_02():
     # Its default is the command line as it was at the import.
     train.ConfigManager.parse_args = lambda self, real=train.ConfigManager.parse_args: real(self, sys.argv[1:])
     float8.has_cuda_capability = mx.has_cuda_capability = lambda *version: True
-    stop_before_steps(train.Trainer)
+    stop_before_steps(train.Trainer, logits_of)
     kernels.fill_indices_wrapper = kernels.fill_indices_cpu
     text_datasets.load_dataset = read_documents
     text_datasets.Dataset = type("Dataset", (), {})
-    text_datasets.split_dataset_by_node = lambda documents, rank, ranks: documents
+    text_datasets.split_dataset_by_node = lambda documents, rank, ranks: Documents(documents[rank::ranks])
     return lambda: train.main(train.Trainer)
 
 
@@ -138,7 +173,9 @@ def prepare_04():
         if not alone:
             group = torch.distributed.new_group([torch.distributed.get_rank()])
             alone.append(torch.distributed.DeviceMesh.from_group(group, "cpu", mesh_dim_names=("dp_shard",)))
-        return real(modules, mesh=alone[0], mp_policy=mp_policy)
+        # A checkpoint's converter takes stacked matrices apart, so they must not be sharded along the stack.
+        by_rows = {"shard_placement_fn": lambda weight: Shard(1) if weight.ndim == 3 and len(weight) == 2 else None}
+        return real(modules, mesh=alone[0], mp_policy=mp_policy, **by_rows)
 
     alone, fsdp.fully_shard = [], shard_alone
     import_without_triton("torchtitan.train", *(f"torchtitan.models.{name}.flavors" for name in MODELS))
@@ -154,6 +191,16 @@ def prepare_04():
         note_model(model)
         return model
 
+    def logits_of(trainer, tokens):
+        engine = trainer.engine
+        engine.load_checkpoint()
+        inputs = next(trainer.microbatch_generator(trainer.dataloader))
+        inputs = inputs[0] if isinstance(inputs, list) else inputs
+        counts = torch.tensor([tokens.numel()])
+        _, _, options, _ = engine._preprocess_microbatch_group([inputs], global_routing_token_counts=counts)
+        with engine.parallelism_context.activate_spmd():
+            return engine.model_parts[0](tokens[0], **options)
+
     Decoder.Config.build = build
     torch._C._set_storage_data_ptr_access_error_msg = lambda storage, message: None
     torch.distributed.set_timeout = lambda timeout, group: None
@@ -161,9 +208,35 @@ def prepare_04():
     config_utils.DTensor = type("DTensor", (), {})
     utils.dist_config = SimpleNamespace(pipeline_per_edge_p2p=False)
     quantization.has_cuda_capability = quantization.find_spec = lambda *arguments: True
-    stop_before_steps(train.Trainer)
+    stop_before_steps(train.Trainer, logits_of)
     attention.varlen_attn = attend
     return train.main
+
+
+def run_as_rank():
+    """In place of `python -m torchtitan.train` of 0.2. It notes each micro-batch in batches<RANK>.jsonl."""
+    if sys.orig_argv[1:3] != ["-m", "torchtitan.train"]:
+        return
+    sys.argv = sys.orig_argv[2:]
+    pretend_device()
+    main = prepare_02()
+    trainer = sys.modules["torchtitan.train"].Trainer
+
+    def step(self, *, input_dict, labels, real=trainer.forward_backward_step, **others):
+        with Path(f"batches{os.environ['RANK']}.jsonl").open("a") as batches:
+            print(json.dumps([input_dict["input"].tolist(), labels.tolist()]), file=batches)
+        return real(self, input_dict=input_dict, labels=labels, **others)
+
+    def divide_by(self, factor, real=FSDPModule.set_gradient_divide_factor):
+        """gloo cannot scale within a reduction."""
+        real(self, factor)
+        self.set_force_sum_reduction_for_comms(True)
+
+    FSDPModule.set_gradient_divide_factor = divide_by
+    trainer.forward_backward_step, found["depth"] = step, "train"
+    main()
+    sys.stdout.flush()
+    os._exit(0)
 
 
 def run_in(folder, main):
@@ -177,6 +250,8 @@ def run_in(folder, main):
     sys.argv[1:], found["depth"] = start["arguments"], start["depth"]
     time.sleep = lambda seconds, real=time.sleep: real(min(seconds, 0.01))
     signal.alarm(200)
+    if start["depth"] == "logits":
+        compute_in_fp32()
     if ranks := start.get("fake_ranks"):
         os.environ["LOCAL_RANK"] = "0"
         torch.distributed.init_process_group("fake", rank=ranks - 1, world_size=ranks)

@@ -1,12 +1,13 @@
 """From a question about a model and a cluster to its fastest layouts."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from meshsweep.api.question import EXPERIMENT, Question, Site, samples_of
+from meshsweep.api.question import EXPERIMENT, Question, Site, samples_in
 from meshsweep.api.sources import Warn
 from meshsweep.errors import InputError
-from meshsweep.plan.enumeration import MAX_GPUS, workloads_of
+from meshsweep.plan.enumeration import batch_tokens, gpu_counts, workloads_of
 from meshsweep.plan.remarks import untimed_of
 from meshsweep.plan.space import Space, on_gpus
 from meshsweep.predict.machine import is_cpu, missing_for_time
@@ -19,23 +20,28 @@ from meshsweep.spec.tables.columns import PLANNED, PREDICTION, RESULT
 from meshsweep.spec.tables.csv_files import versioned
 
 ANSWER_COLUMNS: dict[str, type] = {"rank": int, "origin": str, "predicted_headroom_gib": float, "speed_ratio": float}
+# Where the system is described, if it is no preset. An export predicts its job on the same one.
+SYSTEM_PATH = "system_path"
 MAX_ANSWERS = 64
 
 
 def _spaces(question: Question, site: Site, trainer: str) -> list[Space]:
     experiment = validate(Experiment, question.settings(trainer, site), Path())
     system = site.system.model_copy(update={"device": "cpu" if is_cpu(site.system) else "cuda"})
-    workload, *others = workloads_of(EXPERIMENT, experiment, system)
-    if others:
-        raise InputError("dtype: give one, since layouts compete only within one")
-    if missing := missing_for_time(system, workload.dtype):
+    workloads, counts = workloads_of(EXPERIMENT, experiment, system), gpu_counts(experiment, system)
+    for missing in filter(None, (missing_for_time(system, workload.dtype) for workload in workloads)):
         raise InputError(
             f"system {system.name} lacks {missing}; name a GPU's preset, a fitted system or a results folder"
         )
-    counts, samples = experiment.gpus.listed if experiment.gpus else (), samples_of(experiment, workload.seq_len)
-    if counts[-1] > MAX_GPUS or len(counts) * len(question.sites) > MAX_ANSWERS:
-        raise InputError(f"gpus: the limits are {MAX_GPUS:,} GPUs, and {MAX_ANSWERS} pairs of a count and a system")
-    return [Space.of(on_gpus(workload, system, gpus, samples), system, experiment) for gpus in counts]
+    batches = [
+        (workload, samples_in(tokens, workload.seq_len))
+        for workload in workloads
+        for tokens in filter(None, batch_tokens(experiment, workload.seq_len))
+    ]
+    if len(batches) * len(counts) * len(question.sites) > MAX_ANSWERS:
+        raise InputError(f"the limit is {MAX_ANSWERS} combinations of a system, a GPU count, a sequence and a batch")
+    starts = (on_gpus(workload, system, gpus, samples) for workload, samples in batches for gpus in counts)
+    return [replace(Space.of(start, system, experiment), least_fit_chance=question.min_fit_chance) for start in starts]
 
 
 def _trainers(question: Question) -> list[str]:
@@ -51,14 +57,23 @@ def _trainers(question: Question) -> list[str]:
     )
 
 
+def _with_path(found: Answer, site: Site) -> Answer:
+    column = {SYSTEM_PATH: str(site.path)} if site.path else {}
+    return replace(found, ranking=[(run, row | column) for run, row in found.ranking])
+
+
 def answer(question: Question, warn: Warn) -> list[Answer]:
-    """One for each system and GPU count on which a layout fits."""
+    """One for each system, workload and GPU count on which a layout is likely to fit."""
+    if not 0 < question.min_fit_chance < 1:
+        raise InputError(f"min_fit_chance: expected a number between 0 and 1, not {question.min_fit_chance}")
     if not question.sites:
         raise InputError("system: give at least one")
     passed_over = []
     for trainer in _trainers(question):
         answers = [
-            best_layouts(space, site.results) for site in question.sites for space in _spaces(question, site, trainer)
+            _with_path(best_layouts(space, site.results), site)
+            for site in question.sites
+            for space in _spaces(question, site, trainer)
         ]
         if any(each.is_runnable for each in answers):
             break
@@ -86,5 +101,5 @@ def table_of(answers: Sequence[Answer], count: int) -> tuple[list[Row], list[str
         raise InputError(f"n: expected at least 1, not {count}")
     rows = [row for each in answers for row in each.rows(count)]
     rows = versioned(row | {"speed_ratio": speed_ratio(row, rows[0])} for row in rows)
-    known = [name for name in (*RESULT, *COST_COLUMNS) if any(row.get(name) is not None for row in rows)]
+    known = [name for name in (*RESULT, *COST_COLUMNS, SYSTEM_PATH) if any(row.get(name) is not None for row in rows)]
     return rows, list(dict.fromkeys([*PLANNED, *PREDICTION, *ANSWER_COLUMNS, *known, "format_version"]))

@@ -8,11 +8,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from meshsweep.api.answering import SYSTEM_PATH
+from meshsweep.api.question import Site
 from meshsweep.api.sources import AnySystem, Source, as_system
 from meshsweep.errors import InputError, suggestion
-from meshsweep.export import origin, training
+from meshsweep.export import model, origin, training
 from meshsweep.export.folder import write_folder
 from meshsweep.export.header import header_of, request_of
+from meshsweep.export.outlook import outlook_of
 from meshsweep.export.scripts import SUBMIT_COMMANDS, Scripts, job_file
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import layout_words
@@ -20,8 +23,10 @@ from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.cluster import Cluster, parse_minutes
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System, load_system
+from meshsweep.spec.soundness import UNLIKELY_TO_FIT
 from meshsweep.spec.tables.csv_files import read_own_csv
 from meshsweep.trainers import blanks, find_trainer
+from meshsweep.trainers.base import Weights
 
 _OTHER_TRAINERS = "add --trainer megatron, torchtitan, nanotron or command to export its layout for that trainer"
 
@@ -38,6 +43,9 @@ class Choices:
     scheduler: str | None = None
     steps: int | None = None
     time_limit: int | str | None = None
+    model: str | os.PathLike[str] | Mapping[str, Any] | None = None  # whose constants the job gets
+    weights: str | os.PathLike[str] | None = None
+    anyway: bool = False  # whether a job that is unlikely to fit is written too
 
 
 class Blank(NamedTuple):
@@ -63,6 +71,9 @@ class _Chosen(NamedTuple):
     cluster: Cluster | None
     scheduler: str
     notes: list[str]
+    weights: Weights | None
+    benchmark: Run | None  # the row's own run, if its results hold for the job's trainer and hardware
+    fitted: System  # to predict on
 
 
 def _find_row(table: Source, name: str, experiment: str | None) -> tuple[Row, Run]:
@@ -81,7 +92,10 @@ def _find_row(table: Source, name: str, experiment: str | None) -> tuple[Row, Ru
 
 
 def _system_of(row: Row, table: Source) -> System:
-    """A preset, or a file beside the table. An imported row may name one that nobody has described."""
+    """The one that `best` was asked about, a preset, or a file beside the table. It may be described nowhere."""
+    if path := row.get(SYSTEM_PATH):
+        with contextlib.suppress(InputError, OSError):
+            return Site.of(path, {}).system
     for name in (f"{row['system']}{suffix}" for suffix in (".yaml", ".yml", "") if row.get("system")):
         with contextlib.suppress(InputError, OSError):
             return load_system(name, table.path.parent)
@@ -90,14 +104,13 @@ def _system_of(row: Row, table: Source) -> System:
 
 def _notes_on(row: Row, given: Run, run: Run) -> list[str]:
     changed = [axis for axis, value in vars(run.layout).items() if value != getattr(given.layout, axis)]
-    is_balanced = run.shape.num_experts and run.layout.routing == "balanced"
     remarks = {
         f"The row's speed and memory are those of the trainer {given.trainer}.": run.trainer != given.trainer,
         f"{run.trainer} runs this layout with its own {', '.join(changed)}.": run.trainer != given.trainer and changed,
         f"This run ended as {row.get('status')}.": row.get("status") in ("oom", "fail", "timeout"),
-        "This run is predicted not to fit.": row.get("predicted_fits") is False and row.get("status") != "completed",
         f"This run is in doubt: {row.get('doubt')}": row.get("doubt"),
-        "The row forces equal loads on the experts. A real router is slower, and needs more memory.": is_balanced,
+        f"The job needs the library of its dispatcher, {run.layout.dispatcher}, built for as many nodes as its experts "
+        "span.": run.layout.dispatcher in ("deepep", "hybridep"),
     }
     return [remark for remark, applies in remarks.items() if applies]
 
@@ -137,14 +150,28 @@ def _choose(table: Source, name: str, choices: Choices) -> _Chosen:
             str(error) if choices.trainer else f"{run.trainer} has no adapter; {_OTHER_TRAINERS}"
         ) from None
 
-    system = config.system if config and config.system != System() else _system_of(row, table)
+    system = fitted = config.system if config and config.system != System() else _system_of(row, table)
+    if tree and tree.fitted_system.exists() and system == tree.read_config().system:
+        fitted = as_system(tree.fitted_system)
     if choices.system is not None:
-        system, row = as_system(choices.system), row | {"nnodes": None}
+        is_folder = isinstance(choices.system, str | os.PathLike) and Path(choices.system).is_dir()
+        system = fitted = Site.of(choices.system, {}).system if is_folder else as_system(choices.system)
+        row = row | {"nnodes": None}
     experiments, folder = config.experiments if config else {}, tree.root / given.folder if tree else None
+    named = os.fspath(choices.model) if isinstance(choices.model, os.PathLike) else choices.model
+    weights = model.weights_at(os.fspath(choices.weights)) if choices.weights is not None else None
+    if weights and not find_trainer(run.trainer).loads_weights:
+        raise InputError(f"--weights: {run.trainer} has no place for them; name them in your own command or options")
+    run = model.with_named_model(run, named, weights, origin.own_experiment(run, experiments, choices.experiment))
     experiment = training.settled_experiment(run, experiments, choices.experiment, choices.options, folder)
-    run = training.as_trainer_runs_it(run, experiment, system, training.device_of(run, row, system))
-    cluster = config.cluster if config else None
-    return _Chosen(row, run, experiment, system, cluster, scheduler, _notes_on(row, given, run))
+    device = training.device_of(run, row, system)
+    run = training.as_trainer_runs_it(run, experiment, system, device)
+    is_same_hardware = row.get("device", device) == device and (
+        row.get("system", system.name) == system.name or system == System()
+    )
+    benchmark = run if run.trainer == given.trainer and is_same_hardware else None
+    cluster, notes = config.cluster if config else None, _notes_on(row, given, run)
+    return _Chosen(row, run, experiment, system, cluster, scheduler, notes, weights, benchmark, fitted)
 
 
 def layout_flags(table: Source, run: str, choices: Choices) -> str:
@@ -161,21 +188,39 @@ def _minutes(time_limit: int | str | None) -> int | None:
         raise InputError(f"--time-limit: {error}") from None
 
 
+def _checked_outlook(chosen: _Chosen, job: Run, anyway: bool) -> str:
+    """What to say of the job's speed and memory. Raises InputError if it is not the job that the user wants."""
+    if lacking := find_trainer(job.trainer).unbuildable(job, chosen.experiment.trainer_options):
+        raise InputError(
+            f"{job.trainer} cannot build {job.model or 'this model'}, since it has no {', no '.join(lacking)}; "
+            "export for another --trainer, or name with --model a config.json that does without"
+        )
+    chance, words = outlook_of(job, chosen.benchmark, chosen.row, chosen.fitted)
+    if chance is not None and chance < UNLIKELY_TO_FIT and not anyway:
+        raise InputError(f"the job is unlikely to fit. {words} 'meshsweep best' finds one that does, or add --anyway")
+    return words
+
+
 def export(table: Source, run: str, folder: str | os.PathLike[str], choices: Choices, force: bool = False) -> Export:
     """Writes the files of a row's real training. `run` is a run's name, or a row's number from 1."""
     folder, minutes, chosen = Path(folder), _minutes(choices.time_limit), _choose(table, run, choices)
     if choices.steps is not None and choices.steps < 1:
         raise InputError(f"--steps: expected at least 1, not {choices.steps}")
     placement, cluster = training.placement_of(chosen.run, chosen.row, chosen.system), chosen.cluster or Cluster()
-    real = training.real_training(replace(chosen.run, nnodes=placement.nnodes), chosen.experiment, choices.steps)
+    real = training.real_training(
+        replace(chosen.run, nnodes=placement.nnodes), chosen.experiment, choices.steps, chosen.weights
+    )
+    outlook = _checked_outlook(chosen, real.training.run, choices.anyway)
     if not (exported := find_trainer(chosen.run.trainer).export(real, placement)):
         raise InputError(f"{chosen.run.trainer} has no program of its own; {_OTHER_TRAINERS}")
 
     request = request_of(placement, cluster, chosen.system.gpus_per_node, minutes, folder)
-    title = f"{chosen.run.model or 'A model'} with {chosen.run.trainer}: {layout_words(chosen.run.to_row())}"
+    title = f"{chosen.run.model or 'A model'} with {chosen.run.trainer}: {layout_words(real.training.run.to_row())}"
     title = "".join(filter(str.isprintable, title))
+    is_guess = any(mark in text for mark in blanks.OF_CONSTANTS for text in exported.program.files.values())
+    comments = [title, *([f"{blanks.MODEL}: {blanks.HINTS[blanks.MODEL]}"] if is_guess else [])]
     scripts = Scripts(chosen.scheduler, cluster, placement, sys.executable if chosen.cluster else None)
-    files = scripts.files(exported.program, header_of(chosen.scheduler, chosen.run.model, cluster, request), title)
+    files = scripts.files(exported.program, header_of(chosen.scheduler, chosen.run.model, cluster, request), comments)
     write_folder(folder, files, force)
 
     left = [
@@ -183,7 +228,12 @@ def export(table: Source, run: str, folder: str | os.PathLike[str], choices: Cho
         for name, text in files.items()
         for line, mark in blanks.marks_in(text.split("\n"))
     ]
-    notes = [*chosen.notes, *exported.notes]
+    notes = [*filter(None, [outlook]), *chosen.notes, *exported.notes]
+    notes += [model.advice_on_naming(chosen.run)] if is_guess else []
+    if find_trainer(chosen.run.trainer).loads_weights and not chosen.weights:
+        notes.append("Unless your own settings name a checkpoint, it starts from new weights; --weights names others.")
+    if placement.segment and chosen.scheduler == "pbs":
+        notes.append(f"The prediction has {placement.segment} nodes in each rack. Ask for that in your site's way.")
     if not request.is_exclusive and not (cluster.cpus_per_gpu and cluster.host_memory_gib):
         notes.append("The job shares its node. Check the cores and the memory that it asks for.")
     if not chosen.cluster:

@@ -26,6 +26,7 @@ from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.loading import LoadedConfig, load_config
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import validate
+from meshsweep.spec.soundness import LIKELY_TO_FIT
 from meshsweep.spec.tables.columns import PREDICTION
 from meshsweep.spec.tables.csv_files import run_table_columns, to_csv, versioned
 
@@ -115,18 +116,19 @@ def best(
     *,
     gpus: Size | Sequence[Size],
     system: AnySystem | Sequence[AnySystem],
-    seq_len: Size | None = None,
-    global_batch_tokens: Size | None = None,
-    global_batch_size: Size | None = None,
+    seq_len: Size | Sequence[Size] | None = None,
+    global_batch_tokens: Size | Sequence[Size] | None = None,
+    global_batch_size: Size | Sequence[Size] | None = None,
     trainer: str | None = None,
     n: int = 5,
     fp8: bool = False,
     axes: Mapping[str, Any] | None = None,
     train_tokens: Size | None = None,
+    min_fit_chance: float = LIKELY_TO_FIT,
 ) -> pd.DataFrame:
-    """The `n` fastest layouts that fit, for each system and GPU count. A system may also be a results folder.
+    """The `n` fastest layouts that are likely to fit, for each system, GPU count, sequence length and batch.
 
-    `axes` narrows axes, as a config would. `attrs["why"]` has a text for each system and GPU count.
+    A system may also be a results folder. `axes` narrows axes, as a config would. `attrs["why"]` explains each answer.
     """
     from meshsweep.api import answering
     from meshsweep.api.question import Question, Site
@@ -134,7 +136,7 @@ def best(
     sites = [Site.of(given, {}) for given in _as_list(system)]
     named = model if isinstance(model, Mapping) else os.fspath(model)
     sizes = seq_len, global_batch_tokens, global_batch_size
-    question = Question(named, _as_list(gpus), sites, *sizes, trainer, fp8, axes or {}, train_tokens)
+    question = Question(named, _as_list(gpus), sites, *sizes, trainer, fp8, axes or {}, train_tokens, min_fit_chance)
     answers = answering.answer(question, _warn)
     frame = to_frame(*answering.table_of(answers, n))
     frame.attrs["why"] = [" ".join(each.reasons(n)) for each in answers]

@@ -16,15 +16,20 @@ from meshsweep.predict.machine import require_figures
 from meshsweep.predict.prediction import on_system
 from meshsweep.results.summary import all_results_of
 from meshsweep.results.tree import Tree
+from meshsweep.search.best import Answer
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.config import Config
-from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.spec.settings.experiment import ModelChoice
 from meshsweep.spec.settings.strategies import DEFAULT_RUNS
 from meshsweep.spec.settings.system import System, load_system, system_as_typed
+from meshsweep.spec.settings.validation import Section, validate
+from meshsweep.spec.settings.values import OneOrMore
+from meshsweep.spec.soundness import LIKELY_TO_FIT
 from meshsweep.trainers import find_trainer
 
 EXPERIMENT = "best"
+Sizes = int | str | Sequence[int | str] | None
 
 
 @dataclass(frozen=True)
@@ -34,6 +39,7 @@ class Site:
     results: Mapping[Run, Row] = field(default_factory=dict)
     folder: Path | None = None
     config: Config | None = None  # that of the folder
+    path: Path | None = None  # of the results folder or the file that describes it
 
     @staticmethod
     def of(given: AnySystem, figures: Mapping[str, Any]) -> "Site":
@@ -43,7 +49,9 @@ class Site:
         elif os.path.exists(Tree(Path(given)).config):  # noqa: PTH110
             site = Site._of_results(Tree(Path(given).absolute()))
         else:
-            site = Site(as_system(given), _absolute(given))
+            site = Site(
+                as_system(given), _absolute(given), path=Path(given).absolute() if Path(given).is_file() else None
+            )
         require_figures(site.system)
         if not figures:
             return site
@@ -59,7 +67,7 @@ class Site:
         if len(evidence.times_s) > system.calibration.runs:
             # The sweep is still going, or had too few runs for a calibration.
             system = roughly_fitted(config.system, evidence)
-        return Site(system, typed, results, tree.root, config)
+        return Site(system, typed, results, tree.root, config, tree.root)
 
     def options_of(self, trainer: str) -> dict[str, Any]:
         """The folder's own, which say such things as the trainer's version."""
@@ -72,20 +80,25 @@ def _absolute(given: str | os.PathLike[str]) -> str:
     return os.path.abspath(given) if os.path.exists(given) else os.fspath(given)  # noqa: PTH100, PTH110
 
 
+class _Models(Section):
+    model: OneOrMore[ModelChoice]
+
+
 @dataclass(frozen=True)
 class Question:
-    """The sizes are as a user types them, such as 4Mi."""
+    """The sizes are as a user types them, such as 4Mi. Several of one size are answered side by side."""
 
     model: str | Mapping[str, Any]
     gpus: Sequence[int | str]
     sites: Sequence[Site]
-    seq_len: int | str | None
-    global_batch_tokens: int | str | None
-    global_batch_size: int | str | None = None
+    seq_len: Sizes
+    global_batch_tokens: Sizes
+    global_batch_size: Sizes = None
     trainer: str | None = None
     fp8: bool = False
     axes: Mapping[str, Any] = field(default_factory=dict)
     train_tokens: int | str | None = None
+    min_fit_chance: float = LIKELY_TO_FIT
 
     def settings(self, trainer: str, site: Site) -> dict[str, Any]:
         """Of the experiment that asks the same."""
@@ -102,8 +115,14 @@ class Question:
             "trainer_options": site.options_of(trainer),
             "all_axes": True,
             **({"fp8": "all"} if self.fp8 else {}),
+            **({"routing": "natural"} if self._has_router(trainer) else {}),
             **self.axes,
         }
+
+    def _has_router(self, trainer: str) -> bool:
+        """A training does not force equal loads on its experts, so neither does the answer."""
+        models = validate(_Models, {"model": self.model}, Path()).model
+        return "routing" in find_trainer(trainer).axes and any(model.shape.num_experts for model in models)
 
 
 def _binary(count: int) -> tuple[int, str]:
@@ -114,11 +133,7 @@ def _binary(count: int) -> tuple[int, str]:
     return count, ""
 
 
-def samples_of(experiment: Experiment, seq_len: int) -> int:
-    if experiment.global_batch_size:
-        return experiment.global_batch_size.listed[0]
-    assert experiment.global_batch_tokens
-    tokens = experiment.global_batch_tokens.listed[0]
+def samples_in(tokens: int, seq_len: int) -> int:
     if tokens % seq_len == 0:
         return tokens // seq_len
     (more, batch_text), (longer, length_text) = _binary(tokens), _binary(seq_len)
@@ -138,11 +153,18 @@ def _as_numbers(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
-def confirming_sweep(question: Question, trainer: str, gpus: Sequence[int], results: str) -> str:
+def _axes_of(run: Run) -> dict[str, Any]:
+    values = vars(run.layout)
+    return {name: values[name] for name, axis in AXES.items() if axis.is_always_named or values[name] != axis.default}
+
+
+def confirming_sweep(question: Question, answers: Sequence[Answer], results: str) -> str:
     """The text of a config, for a question about one system."""
-    (site,) = question.sites
+    (site,), trainer = question.sites, answers[0].space.start.trainer
+    gpus = list(dict.fromkeys(each.space.start.layout.gpus for each in answers))
+    first = [run for each in answers for run, _ in filter(None, [each.ranking[0], each.riskier])]
     settings = {name: _as_numbers(value) for name, value in question.settings(trainer, site).items()}
-    settings |= {"gpus": list(gpus), "search": "guided", "budget": DEFAULT_RUNS}
+    settings |= {"gpus": gpus, "search": "guided", "budget": DEFAULT_RUNS, "first_layouts": [*map(_axes_of, first)]}
     settings |= {"dry_run": "device"} if find_trainer(trainer).has_trials and max(gpus) > 1 else {}
     settings |= {"earlier_results": [str(site.folder)]} if site.folder else {}
     config = {"results": results, "system": site.typed}

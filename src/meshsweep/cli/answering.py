@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from meshsweep.cli.output import Output, say, show, warn
 from meshsweep.errors import InputError
 from meshsweep.files import write_atomic
+from meshsweep.spec.soundness import LIKELY_TO_FIT
 
 if TYPE_CHECKING:
     from meshsweep.search.best import Answer
@@ -31,32 +33,47 @@ def _axes(pairs: Sequence[str]) -> dict[str, Any]:
     return axes
 
 
+def _one_or_more(values: list[str] | None) -> str | list[str] | None:
+    return values[0] if values and len(values) == 1 else values or None
+
+
 def _tell(answers: Sequence["Answer"], count: int, has_tables: bool) -> None:
     from meshsweep.report import answer_text
 
     rows = [each.rows(count) for each in answers]
+    winners = [own[0] for own in rows]
     for each, own in zip(answers, rows, strict=True):
-        say(answer_text.title(each))
+        say(answer_text.title(each, winners))
         if has_tables:
             show(*answer_text.layouts_table(own))
         say("\n".join([*each.reasons(count), *answer_text.costs(each, own[0]), ""]))
     if len(answers) > 1 and has_tables:
         say("Side by side:")
-        show(*answer_text.winners_table([own[0] for own in rows]))
+        show(*answer_text.winners_table(winners))
     elif len(answers) > 1:
-        say(answer_text.ratios([own[0] for own in rows]))
+        say(answer_text.ratios(winners))
 
 
-@app.command()
+class _EachOptionCounts(TyperCommand):
+    """Several options of this command may be repeated, so another that is must not quietly lose its first value."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = self.make_parser(ctx).parse_args(list(args))[2]
+        if twice := [each for each in given if given.count(each) > 1 and not getattr(each, "multiple", True)]:
+            raise InputError(f"{twice[0].opts[0]} is given twice, and takes one value; ask once for each")
+        return super().parse_args(ctx, args)
+
+
+@app.command(cls=_EachOptionCounts)
 def best(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A preset, a Hugging Face config.json, or a hub id.")],
     gpus: Annotated[list[str], _option("May be repeated.")],
     system: Annotated[
         list[str], _option("A preset, a system's YAML file or a results folder. May be repeated.", metavar="SYSTEM")
     ],
-    seq_len: Annotated[str | None, _option("Tokens in a sample, such as 8Ki.")] = None,
-    global_batch_tokens: Annotated[str | None, _option("Tokens in a step, such as 4Mi.")] = None,
-    global_batch_size: Annotated[str | None, _option("Or samples in a step.")] = None,
+    seq_len: Annotated[list[str] | None, _option("Tokens in a sample, such as 8Ki. May be repeated.")] = None,
+    global_batch_tokens: Annotated[list[str] | None, _option("Tokens in a step, such as 4Mi. May be repeated.")] = None,
+    global_batch_size: Annotated[list[str] | None, _option("Or samples in a step. May be repeated.")] = None,
     trainer: Annotated[
         str | None,
         _option("By default a results folder's; or megatron, if it can run the model; or native.", metavar="NAME"),
@@ -66,6 +83,9 @@ def best(
     axis: Annotated[
         list[str] | None, _option("Narrows an axis, as in tp=4,8. May be repeated.", metavar="NAME=VALUES")
     ] = None,
+    min_fit_chance: Annotated[
+        float, typer.Option(help="A layout is listed if it is this likely to fit.")
+    ] = LIKELY_TO_FIT,
     train_tokens: Annotated[str | None, _option("Of the whole training, such as 15T, for its days and cost.")] = None,
     gpu_hour_price: Annotated[list[float] | None, _option("One for each --system.")] = None,
     gpu_power_w: Annotated[list[float] | None, _option("One for each --system. By default, the preset's.")] = None,
@@ -77,7 +97,7 @@ def best(
     ] = None,
     output: Output = None,
 ) -> None:
-    """Predict the fastest layouts that fit, over every axis that the trainer has."""
+    """Predict the fastest layouts that are likely to fit, over every axis that the trainer has."""
     from meshsweep.api import answering
     from meshsweep.api.question import Question, Site, confirming_sweep
 
@@ -94,14 +114,14 @@ def best(
         Site.of(given, shared | {name: values[index] for name, values in of_each.items() if values})
         for index, given in enumerate(system)
     ]
-    sizes = seq_len, global_batch_tokens, global_batch_size
-    question = Question(model, gpus, sites, *sizes, trainer, fp8, _axes(axis or []), train_tokens)
+    length, tokens, samples = map(_one_or_more, (seq_len, global_batch_tokens, global_batch_size))
+    question = Question(
+        model, gpus, sites, length, tokens, samples, trainer, fp8, _axes(axis or []), train_tokens, min_fit_chance
+    )
     answers, on_terminal = answering.answer(question, warn), sys.stdout.isatty()
     if output or not on_terminal:
         show(*answering.table_of(answers, count), output)
     _tell(answers, count, on_terminal)
     if sweep:
-        runs = [each.space.start for each in answers]
-        counts = [run.layout.gpus for run in runs]
-        write_atomic(sweep, confirming_sweep(question, runs[0].trainer, counts, f"results-{sweep.stem}"))
+        write_atomic(sweep, confirming_sweep(question, answers, f"results-{sweep.stem}"))
         say(f"Wrote {sweep}. Check it, and start it with: meshsweep run --configfile {shlex.quote(str(sweep))}")

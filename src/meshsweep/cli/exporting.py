@@ -38,6 +38,11 @@ def export(
     scheduler: Annotated[str | None, _option("slurm or pbs. By default, the sweep's, or slurm.")] = None,
     steps: Annotated[int | None, _option("Of the training. By default, from train_tokens or your base config.")] = None,
     time_limit: Annotated[str | None, _option("Of the job: minutes, 48h or 2-00:00:00.")] = None,
+    model: Annotated[
+        str | None, _option("A preset, config.json or hub id, for a row that does not know its model's constants.")
+    ] = None,
+    weights: Annotated[str | None, _option("A checkpoint to start from, as the job sees it.", metavar="DIR")] = None,
+    anyway: Annotated[bool, _option("Write a job that is unlikely to fit.", "--anyway")] = False,
     force: Annotated[bool, _option("Overwrite files that you have edited.", "--force")] = False,
 ) -> None:
     """Write a row's trainer config and job script for a real training. They run without meshsweep."""
@@ -47,7 +52,17 @@ def export(
     if flags == bool(output):
         raise InputError("give either -o DIR, for the job's files, or --flags")
     choices = exporting.Choices(
-        trainer, config, experiment, _trainer_options(option or []), system, scheduler, steps, time_limit
+        trainer,
+        config,
+        experiment,
+        _trainer_options(option or []),
+        system,
+        scheduler,
+        steps,
+        time_limit,
+        model,
+        weights,
+        anyway,
     )
     if not output:
         print(exporting.layout_flags(Source(table), run, choices))

@@ -15,6 +15,7 @@ from meshsweep.launch.script import Script
 from meshsweep.launch.site import Request
 from meshsweep.spec.job import Placement
 from meshsweep.spec.settings.cluster import Cluster
+from meshsweep.spec.settings.values import split_options
 from meshsweep.trainers import blanks
 
 # For a job that shares its node. The scheduler's own default is one core for all its ranks.
@@ -44,6 +45,7 @@ def request_of(
         is_exclusive=is_exclusive,
         devices=ranks,
         results=folder.absolute(),
+        segment=placement.segment,
     )
 
 
@@ -66,7 +68,12 @@ def header_of(scheduler: str, model: str, cluster: Cluster, request: Request) ->
     cluster, on_nodes = cluster.model_copy(update={"submit_options": kept}), replace(request, results=Path(_FOLDER))
     if scheduler == "pbs":
         lines, example = _pbs_options(name, cluster, request), "#PBS -l walltime=48:00:00"
-        launcher = ["mpiexec", "-n", str(request.nnodes), *with_site_options([], cluster.launch_options, (), on_nodes)]
+        launcher = [
+            "mpiexec",
+            "-n",
+            str(request.nnodes),
+            *with_site_options([], split_options(cluster.launch_options), (), on_nodes),
+        ]
     else:
         all_memory = ["--mem=0"] if request.is_exclusive and not request.memory_mib else []
         options = sbatch_options(cluster, request, [f"--job-name={name}", "--open-mode=append", *all_memory])

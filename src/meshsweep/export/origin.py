@@ -77,3 +77,11 @@ def experiment_for(run: Run, experiments: Mapping[str, Experiment], chosen: str 
             f"several experiments have options for {run.trainer}; give --experiment {' or '.join(fitting)}"
         )
     return first
+
+
+def own_experiment(run: Run, experiments: Mapping[str, Experiment], chosen: str | None) -> Experiment | None:
+    """The one that describes this run's training: the chosen one, the run's own, or else one with its model."""
+    if not chosen and run.experiment in experiments:
+        return experiments[run.experiment]
+    found = experiment_for(run, experiments, chosen)
+    return found if found and (chosen or has_model(found, run)) else None

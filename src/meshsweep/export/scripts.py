@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from meshsweep.errors import InputError
@@ -18,6 +18,9 @@ _NODE_FILE = "node.sh"
 _VARIABLES_FILE = "variables.sh"
 _COMMAND_FILE = "start.sh"
 _RENAMED = {"MESHSWEEP_PYTHON": "JOB_PYTHON", "MESHSWEEP_RUN_DIR": "JOB_DIR"}
+_OUR_VARIABLE = re.compile(rf"(\$\{{?)({'|'.join(_RENAMED)})\b")
+# The shell expands nothing in single quotes, after a backslash or in a comment.
+_SHELL_PIECE = re.compile(r"""(?P<inert>'[^']*'|\\.|(?<!\S)#[^\n]*)|"(?:\\.|[^"\\])*"|\$\{?\w+""", re.DOTALL)
 # SLURM also takes PBS scripts, as on the rehearsal cluster.
 _JOB_ID = {"slurm": "$SLURM_JOB_ID", "pbs": "${PBS_JOBID:-$SLURM_JOB_ID}"}
 _NODE_RANK = {
@@ -60,8 +63,13 @@ def job_file(scheduler: str) -> str:
     return f"train.{scheduler}"
 
 
-def _renamed(text: str) -> str:
-    return re.sub(rf"\b(?:{'|'.join(_RENAMED)})\b", lambda match: _RENAMED[match[0]], text)
+def _renamed(command: str) -> str:
+    """With the export's names for our two variables. Quoted text, such as a model's name, stays as it is."""
+
+    def expand(piece: re.Match[str]) -> str:
+        return piece[0] if piece["inert"] else _OUR_VARIABLE.sub(lambda name: name[1] + _RENAMED[name[2]], piece[0])
+
+    return _SHELL_PIECE.sub(expand, command)
 
 
 def _text(lines: Iterable[str | None]) -> str:
@@ -75,15 +83,17 @@ class Scripts:
     placement: Placement
     python: str | None  # that of the sweep, where `cluster.python` names none
 
-    def files(self, program: Program, header: Header, title: str) -> dict[str, str]:
-        """The job's script comes last."""
-        files = {name: _renamed(text) for name, text in program.files.items()}
+    def files(self, program: Program, header: Header, comments: Sequence[str]) -> dict[str, str]:
+        """The job's script comes last, and has the `comments` below its options."""
         command = next((name for name, text in program.files.items() if text == program.command), None)
+        files = program.files | ({command: _renamed(program.command)} if command else {})
         ours = {} if command else {_COMMAND_FILE: _renamed(program.command).rstrip("\n") + "\n"}
         if variables := [line for line in environment_lines(self._only_variables) if line]:
             ours[_VARIABLES_FILE] = _text(variables)
-        ours[_NODE_FILE] = self._node(program, command or _COMMAND_FILE, bool(variables))
-        ours[job_file(self.scheduler)] = self._job(header, title, [*files, *ours], bool(variables))
+        # A plug-in's other files may read the benchmark's variables.
+        kept = [name for name in _RENAMED if any(name in text for text in (files | ours).values())]
+        ours[_NODE_FILE] = self._node(program, command or _COMMAND_FILE, bool(variables), kept)
+        ours[job_file(self.scheduler)] = self._job(header, comments, [*files, *ours], bool(variables))
         if clash := files.keys() & ours.keys():
             raise InputError(f"the trainer writes a file {min(clash)}, and an export needs that name for itself")
         return files | ours
@@ -98,7 +108,7 @@ class Scripts:
         # SLURM sets $HOSTNAME to its own name for the node, which need not resolve.
         return (self.cluster.master_addr or "{host}").format(host="$(uname -n)", short_host="$(uname -n | cut -d. -f1)")
 
-    def _job(self, header: Header, title: str, files: list[str], has_variables: bool) -> str:
+    def _job(self, header: Header, comments: Sequence[str], files: list[str], has_variables: bool) -> str:
         cluster, job = self.cluster, job_file(self.scheduler)
         checks = _CHECKS.format(
             node=_NODE_FILE,
@@ -116,7 +126,7 @@ class Scripts:
                 "#!/bin/bash -l" if needs_login_shell(cluster) else "#!/bin/bash",
                 *header.lines,
                 "",
-                f"# {title}",
+                *(f"# {line}" for line in comments),
                 f"# Outside a job, `bash {job}` only lists what is left to fill in.",
                 "set -e",
                 checks,
@@ -134,7 +144,7 @@ class Scripts:
             return [f"export JOB_PYTHON={shlex.quote(self.cluster.python or 'python3')}"]
         return [f"export JOB_PYTHON={shlex.quote(self.python)}", '[ -x "$JOB_PYTHON" ] || JOB_PYTHON=python3']
 
-    def _node(self, program: Program, command: str, has_variables: bool) -> str:
+    def _node(self, program: Program, command: str, has_variables: bool, kept: Sequence[str]) -> str:
         placement, is_cpu = self.placement, self.placement.device == "cpu"
         torchrun = [
             '"$JOB_PYTHON" -m torch.distributed.run',
@@ -153,6 +163,7 @@ class Scripts:
                 'export JOB_DIR="$PWD" MASTER_ADDR="$1" MASTER_PORT="$2" PYTHONUNBUFFERED=1',
                 f'export NODE_RANK="{_NODE_RANK[self.scheduler] if placement.nnodes > 1 else 0}"',
                 *self._python_lines(),
+                *(f'export {name}="${_RENAMED[name]}"' for name in kept),
                 f"export OMP_NUM_THREADS={placement.threads if is_cpu else '${OMP_NUM_THREADS:-1}'}",
                 f"# Once more, since a container brings its own.\n. ./{_VARIABLES_FILE}" if has_variables else None,
                 _UNBIND if self.scheduler == "pbs" and not is_cpu else None,

@@ -1,14 +1,15 @@
 """From a benchmark's run to a real training, for a trainer that can make it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from meshsweep.errors import InputError
-from meshsweep.export.origin import checked_options, experiment_for, has_model
+from meshsweep.export.origin import checked_options, experiment_for, own_experiment
 from meshsweep.plan.validity import rules_for
+from meshsweep.predict.prediction import as_trained
 from meshsweep.spec.job import DeviceType, Placement
+from meshsweep.spec.layout import Layout
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.experiment import Experiment
@@ -16,7 +17,7 @@ from meshsweep.spec.settings.model_source import Model
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import TRUSTED_PATHS
 from meshsweep.trainers import find_trainer
-from meshsweep.trainers.base import RealTraining
+from meshsweep.trainers.base import RealTraining, Weights
 
 _BENCHMARK_RATE = Experiment.model_fields["learning_rate"].default
 
@@ -37,9 +38,8 @@ def placement_of(run: Run, row: Row, system: System) -> Placement:
     if gpus % nnodes:
         raise InputError(f"{gpus} GPUs do not spread evenly over {nnodes} nodes; give a --system on which they do")
     device = device_of(run, row, system)
-    return Placement(
-        device, gpus, nnodes, system.gpu_model or row.get("device_name", ""), threads=system.threads_per_rank
-    )
+    segment, gpu_model = system.segment_for(nnodes) * (device != "cpu"), system.gpu_model or row.get("device_name", "")
+    return Placement(device, gpus, nnodes, gpu_model, threads=system.threads_per_rank, segment=segment)
 
 
 def settled_experiment(
@@ -56,10 +56,9 @@ def settled_experiment(
     except InputError as error:
         raise InputError(f"{run.trainer}'s options: {error} (with --option KEY=VALUE, or in --config)") from None
     # The length of another model's training says nothing about this one's.
-    own = experiments.get(run.experiment) if not chosen else None
-    own = own or (found if found and (chosen or has_model(found, run)) else None)
+    own = own_experiment(run, experiments, chosen)
     changes: dict[str, Any] = {
-        "model": (Model(run.model, run.shape),),
+        "model": (Model(run.model, run.shape, constants=run.constants),),
         "trainer": run.trainer,
         "trainer_options": checked,
     }
@@ -73,17 +72,18 @@ def as_trainer_runs_it(run: Run, experiment: Experiment, system: System, device:
     trainer = find_trainer(run.trainer)
     run = run.with_layout(run.layout.collapsed(run.shape))
     run = run.with_layout(trainer.collapsed(run, experiment).collapsed(run.shape))
-    rules = rules_for(experiment, device, system.peak_tflops, system.gpu_model)
-    if reason := first_broken((rule for rule in rules if rule not in trainer.benchmark_rules), run):
-        raise InputError(f"{run.trainer} cannot run this row: {reason}")
+    rules = [rule for rule in rules_for(experiment, device, system) if rule not in trainer.benchmark_rules]
+    if reason := first_broken(rules, run):
+        is_about_layout = first_broken(rules, run.with_layout(Layout(), 1)) != reason
+        advice = f"; 'meshsweep best' with --trainer {run.trainer} looks for a layout that it can" * is_about_layout
+        raise InputError(f"{run.trainer} cannot run this row: {reason}{advice}")
     return run
 
 
-def real_training(run: Run, experiment: Experiment, steps: int | None) -> RealTraining:
-    if run.shape.num_experts and "routing" in find_trainer(run.trainer).axes:
-        run = run.with_layout(replace(run.layout, routing="natural"))
+def real_training(run: Run, experiment: Experiment, steps: int | None, weights: Weights | None = None) -> RealTraining:
+    run = as_trained(run) if "routing" in find_trainer(run.trainer).axes else run
     if experiment.train_tokens and not steps:
         steps = -(-experiment.train_tokens // run.tokens_per_step)
     # A stored config spells out its defaults, so only another value shows that the user chose one.
     rate = experiment.learning_rate if experiment.learning_rate != _BENCHMARK_RATE else None
-    return RealTraining(experiment.training(run), steps, rate)
+    return RealTraining(experiment.training(run), steps, rate, weights)

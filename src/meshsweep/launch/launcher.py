@@ -105,7 +105,7 @@ class Launcher:
                 is_timed=False,
             )
         if task.nodes:
-            return replace(request, nodes=task.nodes)
+            return replace(request, nodes=task.nodes, segment=0)
         # A job that cannot do without a bad node tries it, and does not wait for ever.
         for unwanted in ({*excluded, *attempt.avoid}, set(excluded)):
             if len(set(site.nodes) - unwanted) >= request.nnodes:

@@ -72,7 +72,7 @@ def origin_of(folder: Path) -> Path | None:
 def environment_lines(cluster: Cluster) -> list[str]:
     return [
         *(f"module use {shlex.quote(folder)}" for folder in cluster.module_paths),
-        *(f"module load {shlex.quote(module)}" for module in cluster.modules),
+        *(f"module load {shlex.join(modules.split())}" for modules in cluster.modules),
         cluster.setup.strip(),
         *(f"unset {name}" for name in cluster.unset_env),
         *(f"export {name}={shlex.quote(value)}" for name, value in cluster.env.items()),

@@ -38,6 +38,7 @@ class Request:
     nodes: tuple[str, ...] = ()  # the very nodes to run on
     devices: int = 0  # the GPUs that it uses, also where the scheduler cannot be asked for them
     results: Path | None = None  # for `{results}` in a site's options
+    segment: int = 0  # the nodes that must share a rack
 
 
 def request_for(
@@ -63,4 +64,5 @@ def request_for(
         time_limit_min=attempt.time_limit_min or min(time_limit_min, site.time_limit_min or time_limit_min),
         is_exclusive=is_exclusive,
         devices=ranks,
+        segment=placement.segment,
     )

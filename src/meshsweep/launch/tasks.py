@@ -42,6 +42,7 @@ class Tasks:
             gpu_model="" if is_cpu else system.gpu_model,
             memory_gib=system.memory_gib if is_cpu else None,
             threads=system.threads_per_rank if is_cpu else 1,
+            segment=0 if is_cpu else system.segment_for(system.nodes_for(gpus)),
         )
         return Job(
             placement,

@@ -14,6 +14,7 @@ from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.models.families import FAMILIES
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 from meshsweep.spec.run import Row, Run, rates
+from meshsweep.spec.settings.constants import checked_cell
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.soundness import with_doubt
 from meshsweep.spec.status import STATUSES
@@ -90,13 +91,18 @@ def _column_meant_by(name: str) -> str:
 
 
 def _check_column(sheet: Sheet, name: str) -> None:
-    if name not in (*_CHOICES, *_COUNTS, *_RATES, "trainer", "format_version"):
+    if name not in (*_CHOICES, *_COUNTS, *_RATES, "trainer", "constants", "format_version"):
         return
     for value in {row.get(name) for row in sheet.rows} - {None}:
         clean, problem = value, ""
         if name == "format_version" and isinstance(value, int) and value > FORMAT_VERSION:
             raise InputError(f"{sheet.path}: format {value} is from a newer meshsweep; upgrade to read it")
-        if name in _CHOICES or name == "trainer":
+        if name == "constants":
+            try:
+                clean = checked_cell(str(value))
+            except InputError as error:
+                problem = f"constants: {error}"
+        elif name in _CHOICES or name == "trainer":
             clean = _ALIASES.get(str(value).lower(), str(value).lower())
             if name in _CHOICES and clean not in _CHOICES[name]:
                 problem = f"{name}: {str(value)[:40]} is unknown; {suggestion(str(value)[:40], _CHOICES[name])}"

@@ -38,5 +38,5 @@ def all_values(name: str, shape: Shape, gpus: int) -> Sequence[Any]:
 
 def within_fast_domain(degrees: Sequence[int], system: System, gpus: int) -> Sequence[int]:
     """Those whose groups never reach beyond the fast network."""
-    domain = system.near_gpus or gpus
+    domain = system.domain_for(gpus) or gpus
     return [degree for degree in degrees if gpus <= domain or domain % degree == 0]

@@ -48,9 +48,9 @@ class LeftOut:
 
 def combinations(name: str, experiment: Experiment, system: System) -> Iterator[Run | LeftOut]:
     """By GPU count. `system.device` is not `auto`."""
-    rules = rules_for(experiment, system.device, system.peak_tflops, system.gpu_model)
+    rules = rules_for(experiment, system.device, system)
     trainer, variants_of = find_trainer(experiment.trainer), functools.cache(functools.partial(_variants, experiment))
-    counts, workloads = _gpu_counts(experiment, system), workloads_of(name, experiment, system)
+    counts, workloads = gpu_counts(experiment, system), workloads_of(name, experiment, system)
     # Two names for one shape would share a folder.
     first_names = {workload.name: workload.model for workload in reversed(workloads)}
     for gpus, workload in itertools.product(counts, workloads):
@@ -86,15 +86,15 @@ def combinations(name: str, experiment: Experiment, system: System) -> Iterator[
 def _shortlisted(experiment: Experiment, system: System, workload: Run, known: Row) -> Iterator[Run | LeftOut]:
     from meshsweep.plan.optimum import shortlist
 
-    for tokens in filter(None, _batch_tokens(experiment, workload.seq_len)):
+    for tokens in filter(None, batch_tokens(experiment, workload.seq_len)):
         batch, (samples, spare) = known | {"global_batch_tokens": tokens}, divmod(tokens, workload.seq_len)
         if spare:
             yield LeftOut(batch, _UNEVEN_BATCH)
             continue
-        found = shortlist(
-            Space.of(on_gpus(workload, system, known["gpus"], samples), system, experiment), experiment.shortlist
-        )
-        yield from (rated.run for rated in found.ranking)
+        space = Space.of(on_gpus(workload, system, known["gpus"], samples), system, experiment)
+        found, first = shortlist(space, experiment.shortlist), space.first_runs()
+        yield from (LeftOut(run, f"first_layouts: {reason}") for run, reason in first.items() if reason)
+        yield from dict.fromkeys([*(run for run in first if not first[run]), *(rated.run for rated in found.ranking)])
         if not found.ranking:
             yield LeftOut(batch, found.refusal)
 
@@ -110,7 +110,7 @@ def _bounded(key: str, counts: Counts, of: int = 1) -> Sequence[int]:
     return values
 
 
-def _gpu_counts(experiment: Experiment, system: System) -> Sequence[int]:
+def gpu_counts(experiment: Experiment, system: System) -> Sequence[int]:
     if experiment.gpus:
         counts = _bounded("gpus", experiment.gpus)
     elif experiment.nnodes:
@@ -145,7 +145,7 @@ def workloads_of(name: str, experiment: Experiment, system: System) -> list[Run]
             if row.get("image_size", model.shape.image_size) < row.get("patch_size", model.shape.patch_size):
                 continue
         labels = {"experiment": name, "model": model.name or name, "trainer": experiment.trainer}
-        run = Run.from_row(vars(model.shape) | row | labels)
+        run = Run.from_row(vars(model.shape) | row | labels | {"constants": model.constants.text})
         workloads.setdefault((run.name, run.model), run)
     return list(workloads.values())
 
@@ -186,7 +186,7 @@ def _splits(experiment: Experiment, system: System, seq_len: int, known: Row) ->
     degrees = [(experiment.given(axis) or _ANY).among(divisors(gpus)) for axis in ("tp", "pp", "cp")]
     if (experiment.given("tp") or _ANY).is_all and experiment.tp_within_node is None:
         degrees[0] = within_fast_domain(degrees[0], system, gpus)
-    for tokens in _batch_tokens(experiment, seq_len):
+    for tokens in batch_tokens(experiment, seq_len):
         batch = known | {"global_batch_tokens": tokens}
         if tokens and tokens % seq_len:
             yield LeftOut(batch, _UNEVEN_BATCH)
@@ -207,7 +207,7 @@ def _splits(experiment: Experiment, system: System, seq_len: int, known: Row) ->
                     yield LeftOut(batch | mesh | micro, reason) if reason else mesh | micro
 
 
-def _batch_tokens(experiment: Experiment, seq_len: int) -> Sequence[int | None]:
+def batch_tokens(experiment: Experiment, seq_len: int) -> Sequence[int | None]:
     if experiment.global_batch_tokens:
         return _bounded("global_batch_tokens", experiment.global_batch_tokens, of=seq_len)
     if experiment.global_batch_size:

@@ -1,7 +1,7 @@
 """What to try after a run is out of device memory: the same global batch in less memory."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from meshsweep.plan.axis_values import divisors
@@ -30,6 +30,12 @@ def smaller(run: Run) -> Run | None:
     spare = math.gcd(run.shape.num_experts // layout.ep, layout.expert_replicas) if run.shape.num_experts else 1
     is_worth_it = spare > 1 and layout.zero_stage < 3
     return run.with_layout(replace(layout, ep=layout.ep * divisors(spare)[1])) if is_worth_it else None
+
+
+def ever_smaller(run: Run, rules: Sequence[Rule]) -> Iterator[Run]:
+    """The fallbacks that would follow each other if every one ran out of memory."""
+    while (following := smaller(run)) and not first_broken(rules, following):
+        yield (run := following)
 
 
 def fallbacks(results: Mapping[Run, Row], rules: Sequence[Rule]) -> dict[Run, Row]:

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,12 +13,16 @@ import numpy as np
 from meshsweep.errors import InputError
 from meshsweep.files import GIB
 from meshsweep.plan.space import Space
+from meshsweep.predict.habits import habits_of
+from meshsweep.predict.memory import margin_for
 from meshsweep.predict.prediction import predict, why_unpredictable
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.run import Run
 
 # A round looks around this many layouts, of which each mesh may have only a few, so that no one idea takes over.
 _BEAM, _OF_ONE_MESH, _ROUNDS = 24, 2, 10
+# A search that goes on from another needs less. It also starts from layouts that were a little too large.
+_SHORT_BEAM, _SHORT_ROUNDS, _NEAR_MISSES, _NEARLY_FITS = 6, 4, 300, 1.3
 # A layout that does not fit may still lead to one that does. Each 1% too much counts as this many in time.
 _OVERFULL = 4
 # Of two layouts that are equally fast, the one with fewer settings wins.
@@ -32,7 +36,7 @@ _DEFAULTS = tuple(axis.default for axis in AXES.values())
 class Rated(NamedTuple):
     run: Run
     step_time_s: float
-    fullness: float  # the share of the device's memory that it needs
+    fullness: float  # the share of the device's memory that it needs, with the margin for its space's chance
 
     @property
     def fits(self) -> bool:
@@ -56,7 +60,7 @@ def _starts(space: Space) -> Iterator[Layout | None]:
     def wish(**axes: Any) -> dict[str, Any]:
         return {name: value for name, value in axes.items() if value in space.values(name)}
 
-    layers, domain = space.start.shape.total_layers, space.system.near_gpus or 1
+    layers, domain = space.start.shape.total_layers, space.system.domain_for(space.start.layout.gpus) or 1
     for mesh in space.meshes():
         ranks = space.start.layout.gpus // mesh["pp"]
         spreads = [ep for ep in space.values("ep") if ranks % ep == 0] or [1]
@@ -97,13 +101,17 @@ class _Walk:
         if not (runs := [run for run, reason in reasons if not reason]):
             return
         found = predict(runs, self.space.system, {})
-        fullness = found.used_bytes / GIB / (self.space.system.memory_gib or math.inf)
+        doubt = habits_of(self.space.start.trainer, self.space.system).memory_doubt
+        needed_gib = found.used_bytes / GIB * margin_for(self.space.least_fit_chance, doubt)
+        fullness = needed_gib / (self.space.system.memory_gib or math.inf)
         costs = np.log(found.step_time_s) + _OVERFULL * np.log(np.maximum(fullness, 1)) + 0.05 * (fullness > 1)
         figures = zip(runs, costs.tolist(), found.step_time_s.tolist(), fullness.tolist(), strict=True)
         for number, (run, cost, time_s, share) in enumerate(figures, first):
             settings = sum(
                 value != default for value, default in zip(vars(run.layout).values(), _DEFAULTS, strict=True)
             )
+            # DeepEP is predicted as fast, and needs no build of its own to span nodes.
+            settings += run.layout.dispatcher == "hybridep"
             heapq.heappush(self.queue, (cost + _SETTING_COST * settings, number, Rated(run, time_s, share)))
 
     def take(self, count: int, of_one_mesh: float, kinds: set[tuple[object, ...]] | None = None) -> list[Layout]:
@@ -136,11 +144,17 @@ class _Walk:
 class Found(NamedTuple):
     ranking: list[Rated]  # the fastest that fit first, and then the others from the smallest
     refusal: str  # the most common reason why a layout was not valid
+    near_misses: Sequence[Layout] = ()  # fast ones that are a little too large, and may not be valid
 
 
 def _refusal(walk: _Walk) -> str:
     reasons = walk.refusals or walk.unpredictable
     return max(reasons, key=reasons.__getitem__, default="no mesh divides the GPUs and the global batch")
+
+
+def _ranked(walk: _Walk) -> list[Rated]:
+    ranking = sorted(walk.valid.values(), key=lambda pair: (0, pair[0]) if pair[1].fits else (1, pair[1].fullness))
+    return [rated for _, rated in ranking]
 
 
 def _walked(space: Space, starts: Iterable[Layout], beam: int) -> _Walk:
@@ -155,8 +169,23 @@ def fastest(space: Space, starts: Iterable[Layout] = (), beam: int = _BEAM) -> F
     """A beam search. It rates thousands of layouts, and may miss one that none of them leads to."""
     walk = _walked(space, starts, beam)
     walk.take(4 * beam, math.inf)
-    ranking = sorted(walk.valid.values(), key=lambda pair: (0, pair[0]) if pair[1].fits else (1, pair[1].fullness))
-    return Found([rated for _, rated in ranking], _refusal(walk))
+    # With a little more room, these would be the fastest.
+    tight = (rated for _, _, rated in walk.queue if 1 < rated.fullness < _NEARLY_FITS)
+    near_misses = heapq.nsmallest(_NEAR_MISSES, tight, key=lambda rated: rated.step_time_s)
+    return Found(_ranked(walk), _refusal(walk), [rated.run.layout for rated in near_misses])
+
+
+def refined(space: Space, found: Found, **changes: Any) -> list[Rated]:
+    """A short search of a space much like the one that gave `found`, from its layouts with these `changes`."""
+    walk = _Walk(space)
+    walk.rate(
+        space.changed(layout, **changes)
+        for layout in (*(rated.run.layout for rated in found.ranking), *found.near_misses)
+    )
+    for _ in range(_SHORT_ROUNDS):
+        walk.rate(other for layout in walk.take(_SHORT_BEAM, _OF_ONE_MESH) for other in space.neighbours(layout))
+    walk.take(_SHORT_BEAM, math.inf)
+    return _ranked(walk)
 
 
 def shortlist(space: Space, count: int) -> Found:

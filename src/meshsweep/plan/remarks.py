@@ -1,17 +1,24 @@
 """What a config's models have that its runs will not time."""
 
+from meshsweep.spec.layout import Layout
+from meshsweep.spec.run import Run
 from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.trainers import find_trainer
 from meshsweep.trainers.native import left_out_of
 
 
 def untimed_of(experiment: Experiment, name: str = "the model") -> list[str]:
     """A line for each model that has any."""
-    lines = []
-    for model in experiment.model:
-        parts = [*model.left_out, *(left_out_of(model.shape) if experiment.trainer == "native" else ())]
-        if parts and experiment.trainer != "command":
-            lines.append(f"{model.name or name} is timed without {'; '.join(parts)}")
+    lines, trainer = [], find_trainer(experiment.trainer)
+    for model in experiment.model if experiment.trainer != "command" else ():
+        title, constants = model.name or name, model.constants
+        parts = [*model.left_out, *(left_out_of(model.shape, constants) if experiment.trainer == "native" else ())]
+        lines += [f"{title} is timed without {'; '.join(parts)}"] if parts else []
+        lines += [f"{title} is predicted as if its dense layers came first"] if constants.dense_layers else []
+        run = Run(model.shape, Layout(), 1, trainer=experiment.trainer, constants=constants)
+        if lacking := trainer.unbuildable(run, experiment.trainer_options):
+            lines.append(f"{title} can be timed but not exported, since {run.trainer} has no {', no '.join(lacking)}")
     return lines
 
 

@@ -28,7 +28,7 @@ def experiment_of(run: Run) -> Experiment:
         name, options = run.trainer, find_trainer(run.trainer).placeholder_options
     except InputError:
         name, options = "command", find_trainer("command").placeholder_options
-    model = Model(run.model, run.shape)
+    model = Model(run.model, run.shape, constants=run.constants)
     return Experiment.model_construct(model=(model,), trainer=name, trainer_options=dict(options), tp_within_node=False)
 
 
@@ -48,6 +48,7 @@ class Space:
     experiment: Experiment
     open_axes: Collection[str] = FREE_AXES
     limits: Mapping[str, Any] = field(default_factory=dict)  # by axis, as `Experiment.given` has them
+    least_fit_chance: float = 0.5  # below this, a layout counts as too large
 
     @staticmethod
     def of(start: Run, system: System, experiment: Experiment) -> "Space":
@@ -58,7 +59,7 @@ class Space:
     @functools.cached_property
     def _rules(self) -> Sequence[Rule]:
         device = "cpu" if self.system.device == "cpu" else "cuda"
-        return rules_for(self.experiment, device, self.system.peak_tflops, self.system.gpu_model)
+        return rules_for(self.experiment, device, self.system)
 
     def _values_of(self, name: str) -> Sequence[Any]:
         layout, limit = self.start.layout, self.limits.get(name)
@@ -113,6 +114,20 @@ class Space:
         is_allowed = all(value == AXES[name].default or value in self.limits[name] for name, value in values)
         own = self.run_of(layout)
         return replace(own, repeat=run.repeat) if is_allowed and self.as_planned(own) == own else None
+
+    def first_runs(self) -> dict[Run, str]:
+        """The experiment's `first_layouts` for this GPU count and batch, each with any reason why it cannot run."""
+        runs: dict[Run, str] = {}
+        sizes = self.start.layout.gpus, self.start.layout.global_batch_size
+        for given in self.experiment.first_layouts:
+            layout = Layout(**given.model_dump(exclude_none=True))
+            if (layout.gpus, layout.global_batch_size) == sizes:
+                # An axis that it leaves out takes the experiment's value.
+                named = {name: value for name, value in self._stand_ins.items() if getattr(given, name) is None}
+                run = self.run_of(replace(layout, **named).collapsed(self.start.shape))
+                planned = self.as_planned(run)
+                runs |= {run: planned} if isinstance(planned, str) else {planned: ""}
+        return runs
 
     def meshes(self) -> Iterator[dict[str, int]]:
         gpus, layers = self.start.layout.gpus, self.start.shape.total_layers

@@ -1,16 +1,15 @@
 """Which runs can work, under any trainer."""
 
-import re
-from collections.abc import Collection
-
 from meshsweep.plan.longest import size_of
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.models.shape import LLAMA_OPTIONS
 from meshsweep.spec.rules import EVEN_KEY_VALUE_HEADS, LAYER_ON_EVERY_STAGE, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.spec.settings.system import System
 from meshsweep.trainers import find_trainer
 from meshsweep.trainers.base import Trainer
+from meshsweep.trainers.hardware import fp8_rules
 
 
 def _has_heads_for_ulysses(run: Run) -> bool:
@@ -67,13 +66,6 @@ _TP_WITHIN_NODE = Rule(
 )
 
 
-_WITHOUT_FP8 = Rule("this GPU has no FP8; if it has, give system.peak_tflops.fp8", lambda run: run.layout.fp8 == "none")
-
-
-_WITHOUT_MXFP8 = Rule("this GPU has no MXFP8", lambda run: run.layout.fp8 != "mxfp8")
-_FP8_BEFORE_MXFP8 = re.compile(r"\b(?:G?H[128]00|H20|L40?S?|MI3[02]\d\w?)\b")
-
-
 def _lacks(trainer: str, column: str) -> Rule:
     return Rule(f"the {trainer} adapter cannot give a model {column}", lambda run: not getattr(run.shape, column))
 
@@ -82,21 +74,19 @@ def general_rules(trainer: Trainer) -> list[Rule]:
     return [rule for rule in RULES if rule not in trainer.waived_rules]
 
 
-def rules_for(
-    experiment: Experiment, device: str, peaks: Collection[str] = (), gpu_model: str = ""
-) -> tuple[Rule, ...]:
-    """`peaks` has the precisions whose peak the system states. With none, its GPU may have FP8."""
+def rules_for(experiment: Experiment, device: str, system: System | None = None) -> tuple[Rule, ...]:
+    """Without a `system`, the GPUs are taken to be able to do everything."""
     trainer, tp = find_trainer(experiment.trainer), experiment.given("tp")
     rules = general_rules(trainer)
     is_tp_listed = bool(tp and (tp.listed or tp.is_all))
     if experiment.tp_within_node or (experiment.tp_within_node is None and not is_tp_listed):
         rules.append(_TP_WITHIN_NODE)
-    rules += [only(experiment.trainer, name, axis.default) for name, axis in AXES.items() if name not in trainer.axes]
     used = [column for column in LLAMA_OPTIONS if any(getattr(model.shape, column) for model in experiment.model)]
     rules += [_lacks(experiment.trainer, column) for column in used if column not in trainer.llama_options]
-    rules += [_WITHOUT_FP8] if device == "cuda" and peaks and "fp8" not in peaks else []
-    rules += [_WITHOUT_MXFP8] if device == "cuda" and _FP8_BEFORE_MXFP8.search(gpu_model) else []
+    rules += [only(experiment.trainer, name, axis.default) for name, axis in AXES.items() if name not in trainer.axes]
+    rules += fp8_rules(system) if device == "cuda" and system else []
     rules += [*trainer.rules(experiment), *(trainer.gpu_rules() if device == "cuda" else ())]
+    rules += trainer.system_rules(experiment, system) if device == "cuda" and system else []
     if (longest := experiment.longest) and (largest := longest.max):
         rules.append(Rule("the first size is over longest.max", lambda run: size_of(run, longest.axis) <= largest))
     return tuple(rules)

@@ -2,201 +2,201 @@
 tuning:
   any:
     matmul_efficiency: 0.717
-    matmul_half_outputs: 1670000.0
+    matmul_half_outputs: 1660000.0
     matmul_half_depth: 128.0
     attention_efficiency: 0.457
     memory_efficiency: 0.639
     score_efficiency: 0.73
-    fast_link_efficiency: 0.745
+    fast_link_efficiency: 0.744
     slow_link_efficiency: 0.749
     collective_us: 10.3
-    slow_latency_us: 5.6
+    slow_latency_us: 5.59
     host_layer_us: 1810.0
     host_tp_us: 1250.0
-    pipelined_tp_us: 50.9
+    pipelined_tp_us: 50.8
     pipeline_hop_us: 192.0
-    step_overhead_ms: 8.25
+    step_overhead_ms: 8.26
     overlap_efficiency: 0.786
-    crowding_slowdown: 0.286
-    crowding_share: 0.98
-    flash2_efficiency: 0.602
+    crowding_slowdown: 0.283
+    crowding_share: 0.988
+    flash2_efficiency: 0.603
     fp8_efficiency: 0.957
     fine_fp8_efficiency: 0.812
-    expert_efficiency: 0.858
+    expert_efficiency: 0.857
     expert_half_rows: 135.0
-    permute_passes: 22.3
-    all_to_all_efficiency: 0.912
+    permute_passes: 22.4
+    all_to_all_efficiency: 0.911
     expert_imbalance: 0.269
-    host_expert_us: 4160.0
+    host_expert_us: 4150.0
   ampere:
     flash2_efficiency: 0.94
     matmul_efficiency: 0.811
-    matmul_half_outputs: 1780000.0
+    matmul_half_outputs: 1770000.0
     matmul_half_depth: 128.0
     attention_efficiency: 0.463
     memory_efficiency: 0.639
     score_efficiency: 0.73
-    fast_link_efficiency: 0.745
+    fast_link_efficiency: 0.744
     slow_link_efficiency: 0.749
     collective_us: 10.3
-    slow_latency_us: 5.6
+    slow_latency_us: 5.59
     host_layer_us: 1810.0
     host_tp_us: 1250.0
-    pipelined_tp_us: 50.9
+    pipelined_tp_us: 50.8
     pipeline_hop_us: 192.0
-    step_overhead_ms: 8.25
+    step_overhead_ms: 8.26
     overlap_efficiency: 0.786
-    crowding_slowdown: 0.286
-    crowding_share: 0.98
+    crowding_slowdown: 0.283
+    crowding_share: 0.988
     fp8_efficiency: 0.957
     fine_fp8_efficiency: 0.812
-    expert_efficiency: 0.858
+    expert_efficiency: 0.857
     expert_half_rows: 135.0
-    permute_passes: 22.3
-    all_to_all_efficiency: 0.912
+    permute_passes: 22.4
+    all_to_all_efficiency: 0.911
     expert_imbalance: 0.269
-    host_expert_us: 4160.0
+    host_expert_us: 4150.0
   hopper:
     matmul_efficiency: 0.715
-    matmul_half_outputs: 1720000.0
+    matmul_half_outputs: 1710000.0
     matmul_half_depth: 128.0
-    attention_efficiency: 0.427
+    attention_efficiency: 0.426
     memory_efficiency: 0.639
     score_efficiency: 0.73
-    fast_link_efficiency: 0.772
+    fast_link_efficiency: 0.77
     slow_link_efficiency: 0.749
     collective_us: 10.3
-    slow_latency_us: 5.6
+    slow_latency_us: 5.59
     host_layer_us: 1810.0
     host_tp_us: 1250.0
-    pipelined_tp_us: 50.9
+    pipelined_tp_us: 50.8
     pipeline_hop_us: 192.0
-    step_overhead_ms: 8.25
+    step_overhead_ms: 8.26
     overlap_efficiency: 0.786
-    crowding_slowdown: 0.286
-    crowding_share: 0.98
-    flash2_efficiency: 0.55
+    crowding_slowdown: 0.283
+    crowding_share: 0.988
+    flash2_efficiency: 0.551
     fp8_efficiency: 1.05
     fine_fp8_efficiency: 0.78
     expert_efficiency: 1.02
     expert_half_rows: 135.0
-    permute_passes: 22.3
-    all_to_all_efficiency: 0.912
+    permute_passes: 22.4
+    all_to_all_efficiency: 0.911
     expert_imbalance: 0.269
-    host_expert_us: 4160.0
+    host_expert_us: 4150.0
   grace-hopper:
     matmul_efficiency: 0.564
     matmul_half_outputs: 1550000.0
     matmul_half_depth: 128.0
-    attention_efficiency: 0.401
+    attention_efficiency: 0.4
     memory_efficiency: 0.639
     score_efficiency: 0.73
-    fast_link_efficiency: 0.738
+    fast_link_efficiency: 0.736
     slow_link_efficiency: 0.749
     collective_us: 10.3
-    slow_latency_us: 5.6
+    slow_latency_us: 5.59
     host_layer_us: 1810.0
     host_tp_us: 1250.0
-    pipelined_tp_us: 50.9
+    pipelined_tp_us: 50.8
     pipeline_hop_us: 192.0
-    step_overhead_ms: 8.25
+    step_overhead_ms: 8.26
     overlap_efficiency: 0.786
-    crowding_slowdown: 0.286
-    crowding_share: 0.98
-    flash2_efficiency: 0.55
+    crowding_slowdown: 0.283
+    crowding_share: 0.988
+    flash2_efficiency: 0.551
     fp8_efficiency: 1.05
     fine_fp8_efficiency: 0.78
     expert_efficiency: 0.985
     expert_half_rows: 135.0
-    permute_passes: 22.3
-    all_to_all_efficiency: 0.912
+    permute_passes: 22.4
+    all_to_all_efficiency: 0.911
     expert_imbalance: 0.269
-    host_expert_us: 4160.0
+    host_expert_us: 4150.0
   blackwell:
     flash2_efficiency: 0.371
     matmul_efficiency: 0.569
-    matmul_half_outputs: 2550000.0
+    matmul_half_outputs: 2520000.0
     matmul_half_depth: 128.0
     attention_efficiency: 0.442
     memory_efficiency: 0.639
     score_efficiency: 0.73
-    fast_link_efficiency: 0.768
+    fast_link_efficiency: 0.767
     slow_link_efficiency: 0.749
     collective_us: 10.3
-    slow_latency_us: 5.6
+    slow_latency_us: 5.59
     host_layer_us: 1810.0
     host_tp_us: 1250.0
-    pipelined_tp_us: 50.9
+    pipelined_tp_us: 50.8
     pipeline_hop_us: 192.0
-    step_overhead_ms: 8.25
+    step_overhead_ms: 8.26
     overlap_efficiency: 0.786
-    crowding_slowdown: 0.286
-    crowding_share: 0.98
+    crowding_slowdown: 0.283
+    crowding_share: 0.988
     fp8_efficiency: 0.979
     fine_fp8_efficiency: 0.915
-    expert_efficiency: 0.727
+    expert_efficiency: 0.725
     expert_half_rows: 135.0
-    permute_passes: 22.3
-    all_to_all_efficiency: 0.912
+    permute_passes: 22.4
+    all_to_all_efficiency: 0.911
     expert_imbalance: 0.269
-    host_expert_us: 4160.0
+    host_expert_us: 4150.0
   blackwell-ultra:
     flash2_efficiency: 0.371
-    matmul_efficiency: 0.655
-    matmul_half_outputs: 2220000.0
+    matmul_efficiency: 0.656
+    matmul_half_outputs: 2190000.0
     matmul_half_depth: 128.0
     attention_efficiency: 0.488
     memory_efficiency: 0.639
     score_efficiency: 0.73
-    fast_link_efficiency: 0.845
+    fast_link_efficiency: 0.844
     slow_link_efficiency: 0.749
     collective_us: 10.3
-    slow_latency_us: 5.6
+    slow_latency_us: 5.59
     host_layer_us: 1810.0
     host_tp_us: 1250.0
-    pipelined_tp_us: 50.9
+    pipelined_tp_us: 50.8
     pipeline_hop_us: 192.0
-    step_overhead_ms: 8.25
+    step_overhead_ms: 8.26
     overlap_efficiency: 0.786
-    crowding_slowdown: 0.286
-    crowding_share: 0.98
+    crowding_slowdown: 0.283
+    crowding_share: 0.988
     fp8_efficiency: 1.14
     fine_fp8_efficiency: 1.06
-    expert_efficiency: 0.773
+    expert_efficiency: 0.772
     expert_half_rows: 135.0
-    permute_passes: 22.3
-    all_to_all_efficiency: 0.912
+    permute_passes: 22.4
+    all_to_all_efficiency: 0.911
     expert_imbalance: 0.269
-    host_expert_us: 4160.0
+    host_expert_us: 4150.0
 habits:
   megatron:
-    merges_copies: 0.52
+    merges_copies: 0.517
     elementwise_passes: 0.625
     accumulation_bytes: 5.99
     optimizer_bytes: 42.6
     overlaps_zero1: 0.882
-    zero1_all_reduces: 0.0367
+    zero1_all_reduces: 0.0364
     tp_overlap: 0.259
     overlaps_gather: 0.988
     matmul_speed: 0.993
-    expert_speed: 0.976
-    host_speed: 0.704
+    expert_speed: 0.975
+    host_speed: 0.705
     fp8_cast_bytes: 4.34
     tp_overlap_gain: 0.526
     overlaps_hops: 0.565
-    overlaps_dispatch: 0.134
-    uses_flash2: 0.00682
+    overlaps_dispatch: 0.135
+    uses_flash2: 0.00639
     pipelined_tp_drift: 1.04
   torchtitan:
     uses_flash2: 0.894
-    elementwise_passes: 1.16
+    elementwise_passes: 1.17
     accumulation_bytes: 10.4
     optimizer_bytes: 37.8
-    tp_overlap: 0.0281
+    tp_overlap: 0.0282
     matmul_speed: 0.974
     attention_speed: 0.949
     fp8_cast_bytes: 3.58
-    tp_overlap_gain: 0.471
+    tp_overlap_gain: 0.47
   nanotron:
     uses_flash2: 0.983
     pipelined_tp_drift: 32.7
@@ -209,13 +209,13 @@ habits:
   command:
     uses_flash2: 1.0
     merges_copies: 0.5
-    elementwise_passes: 1.39
-    accumulation_bytes: 29.1
-    optimizer_bytes: 37.5
+    elementwise_passes: 1.4
+    accumulation_bytes: 29.2
+    optimizer_bytes: 37.4
     overlaps_gather: 0.162
     matmul_speed: 1.04
     attention_speed: 0.93
-    expert_speed: 1.14
-    host_speed: 0.986
-    overlaps_hops: 0.107
-    overlaps_dispatch: 0.196
+    expert_speed: 1.15
+    host_speed: 0.984
+    overlaps_hops: 0.103
+    overlaps_dispatch: 0.207

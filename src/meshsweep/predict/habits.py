@@ -42,6 +42,7 @@ HABITS = {
         selective_by_module=1,
         keeps_expert_outputs=0,
         fp8_activations=1,
+        copies_fp8_weights=1,
         memory_doubt=0.06,
         overlaps_hops=0.5,
         expands_segments=1,

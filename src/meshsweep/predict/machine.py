@@ -61,6 +61,7 @@ class Machine:
     tuning: Any
     fast_links: Any = 1  # that a GPU's fast bandwidth is split over: one to a switch, or one to each peer in a mesh
     fp8_speedup: Any = 1  # the FP8 peak over that of bf16
+    fp8_copies: Any = 2  # of a weight with one scale: before Blackwell, the backward pass needs a transposed one too
 
     def __getitem__(self, chosen: Any) -> "Machine":
         """For some of the runs, where its figures are arrays."""
@@ -88,6 +89,7 @@ class Machine:
             tuning=tuning_of(system),
             fast_links=1 if _is_rehearsal(system) else _fast_links(system),
             fp8_speedup=_fp8_speedup(system),
+            fp8_copies=1 if system.generation in ("blackwell", "blackwell-ultra") else 2,
         )
 
 

@@ -1,5 +1,6 @@
 """The peak of allocated tensors on the worst rank."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -41,7 +42,7 @@ def _in_flight(runs: Runs) -> Values:
     )
 
 
-def _state_bytes(runs: Runs) -> dict[str, Values]:
+def _state_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
     habits, stage, size = runs.habits, runs.zero_stage, runs.dtype_bytes
     parameters, shard = runs.rank_parameters + runs.rank_routed, runs.rank_shard
     has_ddp = (stage == 0) * (runs.dp > 1)
@@ -51,7 +52,9 @@ def _state_bytes(runs: Runs) -> dict[str, Values]:
     state = np.where((size < 4) | (stage == 3), habits.state_bytes, 8)
     weight_bytes = size * np.maximum(stage < 3, runs.is_kept_whole)
     if runs.has_fp8:
-        weight_bytes = weight_bytes + runs.is_fp8 * (stage < 3) * habits.fp8_weight_bytes
+        # With a sharded optimizer the weights are gathered in FP8, and the copies take their place.
+        fp8_copies = habits.copies_fp8_weights * (stage == 0) * np.where(runs.is_fine_fp8, 2, machine.fp8_copies)
+        weight_bytes = weight_bytes + runs.is_fp8 * ((stage < 3) * habits.fp8_weight_bytes + fp8_copies)
     is_sharded = stage >= 2
     whole_gradient = runs.gradient_bytes * np.maximum(1 - is_sharded, runs.is_kept_whole) + size * copies
     return {
@@ -225,7 +228,7 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
 
 def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
     """By kind, at the worst moment of the worst rank."""
-    lasting = _state_bytes(runs) | {"buffers": _buffer_bytes(runs)}
+    lasting = _state_bytes(runs, machine) | {"buffers": _buffer_bytes(runs)}
     moments = _moments(runs, machine)
     totals = np.stack([sum(moment) for moment in moments])
     rank = (sum(lasting.values()) + totals.max(0)).argmax(0)
@@ -255,3 +258,10 @@ def fit_chance(log_fullness: Values, doubt: Values) -> Values:
     t = -log_fullness / doubt
     u = t / np.sqrt(4 + t**2)
     return np.clip(0.5 + u * (3 - u**2) / 4, 0, 1)
+
+
+def margin_for(chance: float, doubt: float) -> float:
+    """The inverse of `fit_chance`: how many times a run's memory must be there for it to fit with this chance."""
+    # The cubic of `fit_chance` has this one root between -1 and 1.
+    u = 2 * math.sin(math.asin(2 * chance - 1) / 3)
+    return math.exp(doubt * 2 * u / math.sqrt(1 - u**2))

@@ -23,8 +23,8 @@ _COMPUTE_DOUBT = 0.3
 _FAMILIAR_INTERVAL, _UNFAMILIAR_INTERVAL = (-0.16, 0.26), (-0.4, 0.4)
 UNCALIBRATED_INTERVAL = (-0.5, 1.6)
 _USUAL_WAITING = 0.25
-# Below this chance of fitting, an answer also names a layout that is safer.
-LIKELY_TO_FIT = 0.9
+# What is left in doubt about a run's memory, in log units, once the peak of its tensors has been measured.
+_DOUBT_OF_OVERHEAD = 0.03
 _MAX_LAYERS = 100_000
 
 # Seconds for the parts of some runs, as `step_terms` takes them.
@@ -76,9 +76,12 @@ def evaluate(runs: Runs, machine: Machine, measured: Mapping[str, Values] | None
 
 
 def machine_for(system: System, runs: Sequence[Run]) -> Machine:
-    """With each run's own peak, where their dtypes differ."""
+    """With each run's own peak, where their dtypes differ, and with the share of a rack that its job asks for."""
     machines = {dtype: Machine.of(system, dtype) for dtype in {run.dtype for run in runs}}
     machine = machines[runs[0].dtype]
+    if system.has_racks:
+        domains = {gpus: system.domain_for(gpus) for gpus in {run.layout.gpus for run in runs}}
+        machine = replace(machine, fast_domain=np.array([domains[run.layout.gpus] for run in runs], float))
     return (
         replace(machine, peak_flops=np.array([machines[run.dtype].peak_flops for run in runs]))
         if len(machines) > 1
@@ -132,8 +135,30 @@ def _log_interval(runs: Sequence[Run], system: System, found: Prediction) -> tup
     return end(0), end(1)
 
 
+def as_trained(run: Run) -> Run:
+    """With the routing of a real training, which does not force equal loads on the experts."""
+    return run.with_layout(replace(run.layout, routing="natural")) if run.shape.num_experts else run
+
+
+def _is_balanced(run: Run) -> bool:
+    """Whether its training would differ from it. Uneven loads matter only where the experts are spread over ranks."""
+    return run.layout.ep > 1 and run.layout.routing == "balanced" and not why_unpredictable(run)
+
+
 def predict_rows(runs: Sequence[Run], system: System, measured: Measured | None = None) -> list[Row]:
     """The `predicted_*` columns of each run."""
+    rows = _own_columns(runs, system, measured)
+    if balanced := [index for index, run in enumerate(runs) if _is_balanced(run)]:
+        forced = [runs[index] for index in balanced]
+        before, after = predict(forced, system, {}), predict([*map(as_trained, forced)], system, {})
+        figures = zip(balanced, (after.step_time_s / before.step_time_s).tolist(), after.fit_chance, strict=True)
+        for index, slowdown, chance in figures:
+            rows[index]["predicted_natural_slowdown"] = slowdown
+            rows[index] |= {"predicted_natural_fit_chance": float(chance)} if system.memory_gib else {}
+    return rows
+
+
+def _own_columns(runs: Sequence[Run], system: System, measured: Measured | None) -> list[Row]:
     rows: list[Row] = [{"predicted_reason": reason} if (reason := why_unpredictable(run)) else {} for run in runs]
     possible = [run for run, row in zip(runs, rows, strict=True) if not row]
     if not possible:
@@ -161,8 +186,26 @@ def predict_rows(runs: Sequence[Run], system: System, measured: Measured | None 
                 dict.fromkeys(of_time), predicted_reason=f"no step time: the system lacks {missing[run.precision]}"
             )
         elif peak_tflops := system.described_peak_tflops(run.precision):
-            row["predicted_mfu"] = row["predicted_tok/s/gpu"] * run.flops_per_token() / peak_tflops / 1e10
+            share = row["predicted_tok/s/gpu"] / peak_tflops / 1e10
+            row["predicted_mfu"] = share * run.flops_per_token()
+            row["predicted_mfu_causal"] = share * run.flops_per_token(causal=True)
     return rows
+
+
+def _natural_fit_chances(completed: Mapping[Run, Row], system: System) -> list[float]:
+    """The chance that each fits with a real router, given that it did under forced balance and with its peak."""
+    runs, capacity_bytes = list(completed), (system.memory_gib or 0) * GIB
+    before, after = predict(runs, system, {}), predict([*map(as_trained, runs)], system, {})
+    peaks_bytes = np.array([row.get("peak_memory_gib") or np.nan for row in completed.values()]) * GIB
+    error_bytes = np.nan_to_num(peaks_bytes - sum(before.memory_bytes.values()))
+    doubt = np.where(np.isnan(peaks_bytes), as_arrays(runs, system).habits.memory_doubt, _DOUBT_OF_OVERHEAD)
+    # A run that completed took no more than there is, whatever the model says.
+    used_bytes = np.minimum(before.used_bytes + error_bytes, capacity_bytes)
+    did, would = (
+        fit_chance(np.log((used_bytes + more) / capacity_bytes), doubt)
+        for more in (0, after.used_bytes - before.used_bytes)
+    )
+    return list((would / did).tolist())
 
 
 def with_predictions(results: Mapping[Run, Row], system: System) -> dict[Run, Row]:
@@ -172,6 +215,13 @@ def with_predictions(results: Mapping[Run, Row], system: System) -> dict[Run, Ro
         run for run in runs if results[run].get("status") == "completed" and "predicted_fits" in predictions[run]
     ):
         predictions[run] |= {"predicted_fits": True, "predicted_fit_chance": 1.0}
+    balanced = {run: results[run] for run in runs if results[run].get("status") == "completed" and _is_balanced(run)}
+    if balanced and system.memory_gib:
+        # A measurement of the same layout with a real router settles the matter.
+        outcomes = {run.identity: results[run].get("status") for run in runs if run.layout.routing == "natural"}
+        for run, chance in zip(balanced, _natural_fit_chances(balanced, system), strict=True):
+            known = {"completed": 1.0, "oom": 0.0}.get(outcomes.get(as_trained(run).identity) or "", chance)
+            predictions[run]["predicted_natural_fit_chance"] = known
     elsewhere = {"predicted_reason": f"it was measured on another system than {system.name}"}
     return {run: row | predictions.get(run, elsewhere) for run, row in results.items()}
 

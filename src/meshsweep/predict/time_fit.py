@@ -68,7 +68,7 @@ class TimeFit(NamedTuple):
     score: float = 0.0  # a log-likelihood
 
 
-def _network_errors(rows: Sequence[Row], machine: Machine, node_gpus: float) -> Values:
+def _network_errors(rows: Sequence[Row], machine: Machine, node_gpus: Values) -> Values:
     ranks, size_bytes, time_us = (
         np.array([row[name] for row in rows], float) for name in ("ranks", "bytes", "time_us")
     )
@@ -175,8 +175,9 @@ def fit_time(system: System, evidence: Evidence, learns_habits: bool = True) -> 
 
     def network_errors(steps: Values) -> Values:
         moved = {each.name: each.value(step) for each, step in zip(figures, steps, strict=True) if each.trainer is None}
-        tuned = replace(machine, tuning=SimpleNamespace(**vars(machine.tuning) | moved))
-        return _network_errors(network, tuned, system.gpus_per_node or machine.fast_domain)
+        domains = np.array([system.domain_for(row["ranks"]) or row["ranks"] for row in network], float)
+        tuned = replace(machine, fast_domain=domains, tuning=SimpleNamespace(**vars(machine.tuning) | moved))
+        return _network_errors(network, tuned, system.gpus_per_node or domains)
 
     def errors(steps: Values) -> Values:
         of_runs = (model.evaluate(log_time, steps[None])[0] - log_times) / scales if runs else []

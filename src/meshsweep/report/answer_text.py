@@ -6,13 +6,22 @@ from meshsweep.results.words import cost_words, count_words, layout_words
 from meshsweep.search.best import Answer, known_speed, speed_ratio
 from meshsweep.spec.run import Row
 
+_OF_WORKLOAD = {"model": "{}", "seq_len": "sequence {:,}", "global_batch_size": "batch {:,}", "dtype": "{}"}
 
-def title(answer: Answer) -> str:
+
+def _workload(row: Row, rows: Sequence[Row]) -> str:
+    """What sets this row's question apart from the others', besides its system and its GPUs."""
+    differing = (name for name in _OF_WORKLOAD if len({other[name] for other in rows}) > 1)
+    return ", ".join(_OF_WORKLOAD[name].format(row[name]) for name in differing)
+
+
+def title(answer: Answer, winners: Sequence[Row]) -> str:
     run, system = answer.space.start, answer.space.system
     runs = system.calibration.runs
     basis = f"fitted on {runs} run{'s' * (runs > 1)}" if runs else "from defaults, not fitted to your cluster"
     devices = f"{run.layout.gpus:,} x {system.name}{' (CPU ranks)' if system.device == 'cpu' else ''}"
-    return f"{run.model} on {devices} with {run.trainer}. Predictions {basis}:"
+    workload = ", ".join(dict.fromkeys(filter(None, [run.model, _workload(answer.ranking[0][1], winners)])))
+    return f"{workload} on {devices} with {run.trainer}. Predictions {basis}:"
 
 
 def costs(answer: Answer, row: Row) -> list[str]:
@@ -23,13 +32,13 @@ def costs(answer: Answer, row: Row) -> list[str]:
 def _cells(row: Row) -> Row:
     tokens = row["global_batch_tokens"] / row["gpus"]
     slow, fast = (tokens / row[f"predicted_step_time_{end}_s"] for end in ("high", "low"))
-    is_measured, mfu = "tok/s/gpu" in row, row.get("mfu") or row.get("predicted_mfu")
+    is_measured, mfu = "tok/s/gpu" in row, row.get("mfu_causal") or row.get("predicted_mfu_causal")
     headroom_gib = row.get("predicted_headroom_gib")
     return {
         "#": row["rank"],
         "tok/s/GPU": f"{known_speed(row):,.0f}",
         "predicted range": f"none: {row['origin']}" if is_measured else f"{slow:,.0f} to {fast:,.0f}",
-        "MFU": f"{mfu:.1f}%" if mfu else "",
+        "causal MFU": f"{mfu:.1f}%" if mfu else "",
         "free": "" if headroom_gib is None else f"{max(headroom_gib, 0):.1f} GiB",
         "fits": "yes" if is_measured else f"{min(row['predicted_fit_chance'], 0.99):.0%}",
         "layout": layout_words(row),
@@ -44,7 +53,8 @@ def layouts_table(rows: Sequence[Row]) -> tuple[list[Row], list[str]]:
 def winners_table(winners: Sequence[Row]) -> tuple[list[Row], list[str]]:
     cells = [
         {
-            **{"system": row["system"], "GPUs": row["gpus"], "tok/s/GPU": round(known_speed(row))},
+            **{"system": row["system"], "GPUs": row["gpus"], "workload": _workload(row, winners)},
+            "tok/s/GPU": round(known_speed(row)),
             "ratio a GPU": f"{known_speed(row) / known_speed(winners[0]):.2f}",
             "ratio in all": f"{speed_ratio(row, winners[0]):.2f}",
             "days": f"{days:,.1f}" if (days := row.get("days_with_restarts") or row.get("days_to_train")) else "",
@@ -58,5 +68,9 @@ def winners_table(winners: Sequence[Row]) -> tuple[list[Row], list[str]]:
 
 def ratios(winners: Sequence[Row]) -> str:
     first, *others = winners
-    each = ", ".join(f"{row['gpus']:,} x {row['system']} {speed_ratio(row, first):.2f}" for row in others)
-    return f"The ratio of throughput to that of {first['gpus']:,} x {first['system']}: {each}."
+
+    def name(row: Row) -> str:
+        return f"{row['gpus']:,} x {row['system']}" + (f" ({words})" if (words := _workload(row, winners)) else "")
+
+    each = ", ".join(f"{name(row)} {speed_ratio(row, first):.2f}" for row in others)
+    return f"The ratio of throughput to that of {name(first)}: {each}."

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from meshsweep.predict.machine import is_cpu
-from meshsweep.predict.prediction import LIKELY_TO_FIT
 from meshsweep.predict.reasons import what_limits, why_faster
 from meshsweep.report.breakdowns import Breakdown
 from meshsweep.report.layout_map import layout_map
 from meshsweep.report.run_cards import NUMBER, card, source_of
 from meshsweep.results.ranking import NOISE_FLOOR, Contest, noise
 from meshsweep.results.untried import PREDICTED, is_too_large, is_untried
-from meshsweep.results.words import layout_words, model_title, rounded, status_counts
+from meshsweep.results.words import layout_words, mfu_words, model_title, rounded, status_counts
 from meshsweep.spec.run import Row
+from meshsweep.spec.soundness import LIKELY_TO_FIT
 
 # A prediction explains a measured lead if it is within this factor of it.
 _EXPLAINS = 2
@@ -74,7 +74,7 @@ def _size_words(size_gib: float) -> str:
 
 def _speed_tiles(best: Row) -> list[Tile]:
     rate, is_predicted = best["tok/s/gpu"], best["status"] == PREDICTED
-    spread = f"MFU {best['mfu']:.1f}%" if best.get("mfu") else ""
+    spread = mfu_words(best)
     ends_s = [best.get(f"predicted_step_time_{end}_s") for end in ("high", "low")]
     if is_predicted and best.get("step_time_s") and all(ends_s):
         spread += "; " * bool(spread) + " to ".join(rounded(rate * best["step_time_s"] / end_s) for end_s in ends_s)

@@ -27,7 +27,7 @@ from meshsweep.studies.search import columns_of
 
 _COSTS_SHOWN = ("days_to_train", "days_with_restarts", "gpu_hours_to_train", "cost_to_train", "energy_mwh")
 _STUDY_SHOWN = (
-    *("gpus", "strategy", "layout", "predicted_step_time_s", "predicted_mfu", "predicted_memory_gib"),
+    *("gpus", "strategy", "layout", "predicted_step_time_s", "predicted_mfu_causal", "predicted_memory_gib"),
     *_COSTS_SHOWN,
 )
 _SEARCH_SHOWN = (

@@ -26,6 +26,7 @@ from meshsweep.results.words import (
     caveats,
     fairness_warnings,
     layout_words,
+    mfu_words,
     origin,
     rounded,
     status_counts,
@@ -37,7 +38,7 @@ from meshsweep.spec.tables.columns import LAYOUT
 
 _ALWAYS_SHOWN = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "batch_accumulation_per_replica")
 _RESULTS_SHOWN = (
-    *("status", "cause", "tok/s/gpu", "mfu", "step_time_s", "step_time_spread", "peak_memory_gib"),
+    *("status", "cause", "tok/s/gpu", "mfu_causal", "mfu", "step_time_s", "step_time_spread", "peak_memory_gib"),
     *(
         "alloc_retries",
         "expert_imbalance",
@@ -198,7 +199,17 @@ def write_report(report: Report, path: Path, figure_folder: Path | None = None) 
         "run_number": _run_numbers(report.rows),
         **{
             function.__name__.lstrip("_"): function
-            for function in (words, layout_words, origin, rounded, status_counts, days_in_all, _headroom, _cell_classes)
+            for function in (
+                words,
+                layout_words,
+                mfu_words,
+                origin,
+                rounded,
+                status_counts,
+                days_in_all,
+                _headroom,
+                _cell_classes,
+            )
         },
     }
     page = environment.get_template("report.html").render(

@@ -33,7 +33,8 @@ def best_mfu(found: Sequence[Contest]) -> Picture | None:
     bests = [contest.best for contest in found if contest.best and contest.best["gpus"]]
     if not bests:
         return None
-    column, unit = ("mfu", "MFU (%)") if all(row.get("mfu") for row in bests) else ("tok/s/gpu", "tokens/s per GPU")
+    units = {"mfu_causal": "causal MFU (%)", "mfu": "MFU with attention in full (%)", "tok/s/gpu": "tokens/s per GPU"}
+    column, unit = next(pair for pair in units.items() if all(row.get(pair[0]) for row in bests))
     by_nodes = all(row.get("nnodes") for row in bests) and len({row["nnodes"] for row in bests}) > 1
     size = "nnodes" if by_nodes else "gpus"
     has_systems = len({row.get("system") for row in bests}) > 1
@@ -47,7 +48,7 @@ def best_mfu(found: Sequence[Contest]) -> Picture | None:
         axes.plot(points.index.tolist(), points.tolist(), label=_label(name(line[0]), line[0]), **look(index))
     log_axis(axes.xaxis, ticks={row[size] for row in bests})
     axes.set(xlabel="nodes" if by_nodes else "GPUs", ylabel=f"best {unit}", ylim=(0, axes.get_ylim()[1] * 1.05))
-    caption = f"The fastest layout at each size, for up to {MAX_SERIES} models. MFU counts attention in full."
+    caption = f"The fastest layout at each size, for up to {MAX_SERIES} models."
     return finish(figure, "best_mfu", "The best that each size reaches", caption, caveats(bests))
 
 

@@ -26,8 +26,11 @@ def scaling_curves(name: str, study: Study, rows: Sequence[Row]) -> Picture | No
     if not fitting:
         return None
     first = ("days_to_train", "days to train") if study.train_tokens else ("predicted_step_time_s", "step time (s)")
+    # A study that an earlier release stored has only the other MFU.
+    is_causal = all("predicted_mfu_causal" in row for row in fitting)
+    second = ("predicted_mfu_causal", "causal MFU (%)") if is_causal else ("predicted_mfu", "MFU, all attention (%)")
     figure, all_axes = panels(2)
-    for axes, (column, label) in zip(all_axes, (first, ("predicted_mfu", "MFU (%)")), strict=True):
+    for axes, (column, label) in zip(all_axes, (first, second), strict=True):
         for index, strategy in enumerate(study.strategies):
             if points := [(row["gpus"], row[column]) for row in fitting if row["strategy"] == strategy]:
                 axes.plot(*zip(*sorted(points), strict=True), label=strategy, **look(index))

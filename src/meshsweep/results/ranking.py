@@ -12,7 +12,7 @@ import pandas as pd
 from meshsweep.results.frames import by_key, key_numbers
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.run import Row, contest_of
-from meshsweep.spec.soundness import NOT_FINITE_LOSS, doubt_of
+from meshsweep.spec.soundness import LIKELY_TO_FIT, NOT_FINITE_LOSS, UNLIKELY_TO_FIT, doubt_of
 
 # Two measurements of one layout differ by this much on a quiet cluster, however steady their steps.
 NOISE_FLOOR = 0.03
@@ -25,11 +25,19 @@ def noise(*rows: Row) -> float:
     return max(NOISE_FLOOR, *(row.get("step_time_spread") or 0.0 for row in rows))
 
 
+def chance_as_exported(row: Row) -> float:
+    """That a completed run also fits as a training, whose router is not forced to balance the experts."""
+    natural = row.get("predicted_natural_fit_chance")
+    return 1.0 if natural is None else min(1.0, natural / (row.get("predicted_fit_chance") or 1.0))
+
+
 def _flaw(row: Row) -> str:
     if not math.isfinite(row.get("loss") or 0.0):
         return NOT_FINITE_LOSS
     if row.get("parity") == "mismatch":
         return "the losses disagree with the reference layout's"
+    if chance_as_exported(row) < UNLIKELY_TO_FIT:
+        return "the training is unlikely to fit without forced balance of the experts"
     doubt = doubt_of(row)
     return f"there is a doubt ({doubt.partition('; ')[0][:120]})" if doubt else ""
 
@@ -38,10 +46,23 @@ def is_recommendable(row: Row) -> bool:
     return row.get("status") == "completed" and bool(row.get("tok/s/gpu")) and not _flaw(row)
 
 
+def _of_sound(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+    """One contest's sound runs that are ranked, and the risky ones that give way to a run that is likely to fit."""
+    safe = [row for row in rows if chance_as_exported(row) >= LIKELY_TO_FIT]
+    return (safe, [row for row in rows if chance_as_exported(row) < LIKELY_TO_FIT]) if safe else (list(rows), [])
+
+
 def unsound(rows: Iterable[Row]) -> list[str]:
     """A sentence for each reason why completed runs are never recommended."""
-    flaws = Counter(_flaw(row) for row in rows if row.get("status") == "completed")
-    return [f"Left out, since {flaw}: {count} of the completed runs." for flaw, count in flaws.most_common(8) if flaw]
+    completed = [row for row in rows if row.get("status") == "completed"]
+    flaws, sound = Counter(map(_flaw, completed)), list(filter(is_recommendable, completed))
+    passed_over = sum(len(_of_sound(group)[1]) for group in by_key(sound, [*map(contest_of, sound)])) if sound else 0
+    flaws["the training may not fit without forced balance of the experts"] = passed_over
+    return [
+        f"Left out, since {flaw}: {count} of the completed runs."
+        for flaw, count in flaws.most_common(8)
+        if flaw and count
+    ]
 
 
 @dataclass(frozen=True)
@@ -111,7 +132,7 @@ def contests(rows: Iterable[Row]) -> list[Contest]:
     runs = sorted(
         pool_repeats(sound, [*itertools.starmap(_repeated_run, enumerate(sound))]), key=speed_of, reverse=True
     )
-    rankings = {contest_of(group[0]): group for group in by_key(runs, [*map(contest_of, runs)])}
+    rankings = {contest_of(group[0]): _of_sound(group)[0] for group in by_key(runs, [*map(contest_of, runs)])}
     return [Contest(group, rankings.get(contest_of(group[0]), [])) for group in by_key(rows, [*map(contest_of, rows)])]
 
 

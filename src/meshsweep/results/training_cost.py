@@ -17,6 +17,7 @@ COST_COLUMNS: dict[str, type] = dict.fromkeys(
 # Past this many failures in one checkpoint or restart, a job makes no progress worth a figure.
 _MAX_FAILURES = 20
 _NO_PROGRESS = "Failures come faster than a checkpoint and a restart, so this training would never end."
+_WITH_REAL_ROUTER = "The experts were timed under forced balance; the days add a real router's predicted slowdown."
 
 
 def checkpointing(mtbf_s: float, checkpoint_s: float, restart_s: float) -> tuple[float, float]:
@@ -79,12 +80,15 @@ def is_on_system(row: Row, system: System) -> bool:
 
 
 def cost_of_run(row: Row, train_tokens: int | None, system: System | None) -> Row:
-    """As `training_cost`, at the row's `tok/s/gpu`, and with a `cost_remark` in place of a warning."""
+    """As `training_cost`, at the row's `tok/s/gpu` under a real router, and with a `cost_remark` for a warning."""
     # A GPU's price, power and failures say nothing about CPU ranks.
     if system is None or (system.gpu_model and "cpu" in (row.get("device"), system.device)):
         system = System()
-    cost = _cost(row["tok/s/gpu"], row["gpus"], train_tokens, system)
-    return cost | {"cost_remark": _NO_PROGRESS if cost.get("goodput") == 0 else unused_figures(system) or None}
+    slowdown = row.get("predicted_natural_slowdown")
+    cost = _cost(row["tok/s/gpu"] / (slowdown or 1), row["gpus"], train_tokens, system)
+    remarks = [_NO_PROGRESS if cost.get("goodput") == 0 else unused_figures(system)]
+    remarks += [_WITH_REAL_ROUTER] if train_tokens and slowdown else []
+    return cost | {"cost_remark": " ".join(filter(None, remarks)) or None}
 
 
 def days_in_all(cost: Row) -> float:

@@ -23,11 +23,11 @@ def is_too_large(row: Row) -> bool:
 def as_predicted(row: Row) -> Row:
     """With the prediction in the columns of a measurement, and a status that says so."""
     if is_too_large(row):
-        return row | {"status": PREDICTED_OOM, "tok/s/gpu": None, "mfu": None, "step_time_s": None}
+        return row | {"status": PREDICTED_OOM, "tok/s/gpu": None, "mfu": None, "mfu_causal": None, "step_time_s": None}
     return (
         row
         | {"status": PREDICTED}
-        | {name: row.get(f"predicted_{name}") for name in ("tok/s/gpu", "mfu", "step_time_s")}
+        | {name: row.get(f"predicted_{name}") for name in ("tok/s/gpu", "mfu", "mfu_causal", "step_time_s")}
     )
 
 

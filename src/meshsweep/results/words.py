@@ -120,6 +120,13 @@ def mixed_hardware(rows: Iterable[Row]) -> list[str]:
     return [f"These results mix hardware: {'; '.join(mixed)}. {advice}"] if mixed else []
 
 
+def mfu_words(row: Row) -> str:
+    """The causal figure, since the other counts work that no kernel does. An imported row may have only that one."""
+    if row.get("mfu_causal"):
+        return f"causal MFU {row['mfu_causal']:.1f}%"
+    return f"MFU {row['mfu']:.1f}% with attention in full" if row.get("mfu") else ""
+
+
 def retries_words(row: Row) -> str:
     return f"slowed by {row['alloc_retries']} allocator retries" if row.get("alloc_retries") else ""
 
@@ -158,7 +165,7 @@ def closing_words(rows: Sequence[Row], report: Path) -> str:
         previous, best = title, contest.best
         gpus = f"{contest.rows[0]['gpus']:>6} GPUs: "
         if best:
-            figures = [f"{best['tok/s/gpu']:,.0f} tok/s/GPU", f"MFU {best['mfu']:.1f}%" if best.get("mfu") else ""]
+            figures = [f"{best['tok/s/gpu']:,.0f} tok/s/GPU", mfu_words(best)]
             figures += [retries_words(best)]
             lines.append(
                 f"{gpus}{best['run_name']}  {'; '.join(filter(None, [*figures, contest.certainty, caveat(best)]))}"

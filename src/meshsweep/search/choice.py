@@ -10,7 +10,7 @@ import scipy
 from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.habits import habits_of
-from meshsweep.predict.prediction import why_unpredictable
+from meshsweep.predict.prediction import as_trained, why_unpredictable
 from meshsweep.predict.runs import Values
 from meshsweep.search.belief import NOISE, Belief
 from meshsweep.spec.layout import Layout
@@ -32,7 +32,7 @@ Cost = Callable[[Run, float, float], float]
 class Prospect:
     run: Run
     step_time_s: float
-    chance_of_fitting: float
+    chance_of_fitting: float  # as a training, whose router does not balance the experts
     chance_of_winning: float  # of fitting and beating the best so far
 
 
@@ -146,7 +146,9 @@ def prospects(
         order = np.array(indices)[np.argsort(ranking[indices], kind="stable")[:length]]
         shortlists[contest] = _without_twins([runs[i] for i in order], tried.get(contest, ()), belief.system)
     listed = [run for shortlist in shortlists.values() for run in shortlist]
-    chances = dict(zip(map(id, listed), belief.chances(listed).tolist() if listed else [], strict=True))
+    chances = dict(
+        zip(map(id, listed), belief.chances([*map(as_trained, listed)]).tolist() if listed else [], strict=True)
+    )
     chances |= {id(run): 0.0 for run in listed if proofs.against(replace(run, experiment="", model="", nnodes=1))}
     hopeful = {
         contest: kept

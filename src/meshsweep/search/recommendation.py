@@ -5,12 +5,13 @@ from collections.abc import Hashable, Mapping
 from statistics import NormalDist
 
 from meshsweep.predict.evidence import Evidence
+from meshsweep.predict.prediction import on_system, why_unpredictable
 from meshsweep.results.ranking import Contest, caveat, contests, noise
 from meshsweep.results.training_cost import COST_COLUMNS, cost_of_run, days_in_all, is_on_system
 from meshsweep.results.words import layout_words
 from meshsweep.search.belief import Belief
 from meshsweep.search.choice import WINNING_MARGIN, prospects
-from meshsweep.search.guided import gpu_hours_of
+from meshsweep.search.guided import gpu_hours_of, without_risky
 from meshsweep.spec.run import Row, Run, contest_of
 from meshsweep.spec.settings.config import Config
 from meshsweep.trainers import find_trainer
@@ -25,6 +26,8 @@ RECOMMENDATION_COLUMNS: dict[str, type] = {
     "cost_remark": str,
 }
 _RIVALS = 10
+# Certainty takes a measurement of every candidate.
+_MOST_CHANCE_BY_PREDICTION = 0.99
 
 
 def _is_untried(row: Row) -> bool:
@@ -42,25 +45,30 @@ def _chance_against_measured(contest: Contest) -> float:
 
 def recommendations(config: Config, results: Mapping[Run, Row], evidence: Evidence) -> list[Row]:
     """`confidence_pct` is the chance that no candidate, measured or not, is over 2% faster. It errs on the low side."""
-    untried = [run for run, row in results.items() if _is_untried(row)]
-    rivals = prospects(Belief(config.system, evidence), evidence, untried, contest_of, _RIVALS) if untried else {}
-    groups: dict[tuple[Hashable, object], dict[Run, Row]] = {}
+    here = on_system(results, config.system)
+    # A layout that was measured on another system is untried on this one.
+    untried = [run for run, row in results.items() if (_is_untried(row) or run not in here) and not run.repeat]
+    bars = without_risky(evidence, results)
+    rivals = prospects(Belief(config.system, evidence), bars, untried, contest_of, _RIVALS) if untried else {}
+    groups: dict[Hashable, dict[object, dict[Run, Row]]] = {}
     for run, row in results.items():
         if not config.experiments[run.experiment].longest:
-            groups.setdefault((contest_of(run), row.get("system")), {})[run] = row
-    rows = []
-    for (key, _), contest_results in groups.items():
-        contest = contests(contest_results.values())[0]
-        if contest.best:
-            chance = _chance_against_measured(contest) * math.prod(
-                1 - rival.chance_of_winning for rival in rivals.get(key, [])
-            )
-            # A run that failed for another reason than memory might have won.
+            groups.setdefault(contest_of(run), {}).setdefault(row.get("system"), {})[run] = row
+    rows, open_contests = [], set(map(contest_of, untried))
+    unforeseen = {contest_of(run) for run in untried if why_unpredictable(run)}
+    for key, by_system in groups.items():
+        for contest_results in by_system.values():
+            if not (contest := contests(contest_results.values())[0]).best:
+                continue
+            is_here, chance = next(iter(contest_results)) in here, _chance_against_measured(contest)
+            if is_here and key in open_contests:
+                chance *= math.prod(1 - rival.chance_of_winning for rival in rivals.get(key, []))
+                chance = min(chance, _MOST_CHANCE_BY_PREDICTION)
+            # A run that failed for another reason than memory might have won, and so might one that no model foresees.
             is_complete = all(row["status"] in ("completed", "oom", "skipped") for row in contest_results.values())
-            rows.append(
-                _row(config, contest, contest_results)
-                | {"confidence_pct": round(100 * chance) if is_complete else None}
-            )
+            is_known = is_complete and (key not in unforeseen if is_here else len(by_system) == 1)
+            confidence = {"confidence_pct": round(100 * chance) if is_known else None}
+            rows.append(_row(config, contest, contest_results) | confidence)
     _mark_cheapest(rows)
     return rows
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from meshsweep.files import GIB
-from meshsweep.plan.optimum import Rated, fastest
+from meshsweep.plan.optimum import Found, Rated, fastest, refined
 from meshsweep.plan.space import Space, experiment_of, on_gpus
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.predict.prediction import predict, why_unpredictable
@@ -21,6 +21,8 @@ _MAX_GPUS = 2**17
 _STARTS = 5
 # A plan gets advice on this many models and GPU counts, where it would gain this much.
 _ADVISED, _WORTH_SAYING = 3, 0.05
+# Gradients in bf16 are named from this gain on.
+_WORTH_NAMING = 0.01
 # Between two powers of two, at most this many GPU counts are tried, each by a quick search.
 _COUNTS_BETWEEN, _NARROW_BEAM = 16, 4
 # These save memory. The first cost the least speed.
@@ -42,6 +44,17 @@ def fewest_gpus(space: Space) -> Rated | None:
             return next(filter(None, map(fitting, between)), found)
         too_few = enough
     return None
+
+
+def bf16_gain(space: Space, found: Found) -> float:
+    """How much faster than the best of `found` a layout could be, if the space allowed gradients in bf16."""
+    is_closed = "grad_dtype" not in space.experiment.model_fields_set and space.start.dtype == "bf16"
+    if not (is_closed and found.ranking and found.ranking[0].fits):
+        return 0.0
+    wider = replace(space, open_axes=[*space.open_axes, "grad_dtype"], limits={**space.limits, "grad_dtype": ("bf16",)})
+    ranking = refined(wider, found, grad_dtype="bf16")
+    best = next((rated for rated in ranking if rated.fits and rated.run.layout.grad_dtype == "bf16"), None)
+    return found.ranking[0].step_time_s / best.step_time_s - 1 if best else 0.0
 
 
 def new_values(found: Run, runs: Sequence[Run]) -> str:
@@ -126,4 +139,11 @@ def closed_axes(config: Config, runs: Sequence[Run]) -> list[str]:
         else:
             advice = _faster_elsewhere(members, runs[best], times_s[best], system, experiment)
         lines += [f"experiments.{runs[best].experiment}: {advice}."] if advice else []
+        if experiment.all_axes and times_s[best] < math.inf:
+            ranking = [Rated(runs[i], times_s[i], 0.0) for i in sorted(group, key=times_s.__getitem__)]
+            if (gain := bf16_gain(Space.of(runs[best], system, experiment), Found(ranking, ""))) >= _WORTH_NAMING:
+                lines.append(
+                    f"experiments.{runs[best].experiment}: on {runs[best].layout.gpus} GPUs, gradients in bf16 are "
+                    f"predicted {gain:.0%} faster, but change the numerics; grad_dtype: all allows them."
+                )
     return lines

@@ -22,11 +22,10 @@ def next_round(
     for name, experiment in config.experiments.items():
         measured = {run: row for run, row in results.items() if run.experiment == name}
         planned = [run for run in candidates if run.experiment == name]
-        rules = rules_for(experiment, config.system.device, config.system.peak_tflops, config.system.gpu_model)
+        rules = rules_for(experiment, config.system.device, config.system)
         if experiment.search == "guided":
-            chosen |= guided_round(
-                experiment, config.system, planned, measured, known_results(on_system(results, config.system), earlier)
-            )
+            known = known_results(on_system(results, config.system), earlier)
+            chosen |= guided_round(experiment, config.system, planned, measured, known, rules)
         elif untried := [run for run in planned if run not in measured]:
             chosen |= {run: {} for run in untried}
         elif experiment.longest:

@@ -120,6 +120,7 @@ class Habits:
     expands_segments: float = _share(
         0, "1 if its allocator has expandable segments: no crowding, and a third of the fragmentation."
     )
+    copies_fp8_weights: float = _flag(0, "keeps Transformer Engine's FP8 copies of the weights under ZeRO 0")
 
 
 HABIT_TABLE: dict[str, Habit] = {entry.name: entry.metadata["habit"] for entry in fields(Habits) if entry.metadata}

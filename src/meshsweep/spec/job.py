@@ -1,6 +1,7 @@
 """A job: one timed piece of work, as its `config.yaml` describes it. The worker reads nothing else."""
 
 import functools
+import math
 import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -28,6 +29,7 @@ class Placement:
     gpu_model: str = ""
     memory_gib: float | None = None  # the limit to enforce on a CPU rank
     threads: int = 1  # of a CPU rank
+    segment: int = field(default=0, compare=False)  # the nodes to ask for in each rack; 0 for no wish
 
     @property
     def gpus_per_node(self) -> int:
@@ -45,8 +47,10 @@ class Hardware:
     partition: str = ""
 
     def is_described_by(self, now: "Hardware") -> bool:
-        """A description may have gained a peak since, as the presets did for FP8."""
-        return self == replace(now, peak_tflops={name: now.peak_tflops.get(name, 0) for name in self.peak_tflops})
+        """A description may since have gained a peak, or a closer figure for the same memory."""
+        peaks = {name: now.peak_tflops.get(name, 0) for name in self.peak_tflops}
+        is_as_large = math.isclose(self.memory_gib or 0, now.memory_gib or 0, rel_tol=0.02)
+        return is_as_large and self == replace(now, peak_tflops=peaks, memory_gib=self.memory_gib)
 
 
 @dataclass(frozen=True)

@@ -210,7 +210,7 @@ SPLITTING_AXES = (*ALWAYS_NAMED, "cp")
 
 
 # These change what is learned or measured, and not only how fast, so they open only when they are named.
-NAMED_ONLY = ("fp8", "routing")
+NAMED_ONLY = ("fp8", "grad_dtype", "routing")
 # A search chooses the free axes, and these two follow from them.
 FOLLOWING_AXES = ("dp", "batch_accumulation_per_replica")
 FREE_AXES = tuple(name for name in AXES if name not in (*FOLLOWING_AXES, *NAMED_ONLY))

@@ -16,11 +16,14 @@ Record = TypeVar("Record")
 
 
 def off_default(record: Any) -> dict[str, Any]:
-    """The fields that differ from their defaults. Hashes use this, so that adding a field changes none."""
+    """The fields that differ from their defaults. Hashes use this, so that adding a field changes none.
+
+    A field that plays no part in comparisons is left out too.
+    """
     return {
         field.name: off_default(value) if dataclasses.is_dataclass(value) else value
         for field in dataclasses.fields(record)
-        if (value := getattr(record, field.name)) != field.default
+        if field.compare and (value := getattr(record, field.name)) != field.default
     }
 
 

@@ -14,7 +14,8 @@ class Rule(NamedTuple):
 def only(trainer: str, axis: str, *values: Any) -> Rule:
     """The rule of a trainer that has just some values of a layout axis."""
     listed = " or ".join(map(str, values))
-    return Rule(f"{trainer} needs {axis} {listed}", lambda run: getattr(run.layout, axis) in values)
+    reason = f"{trainer} needs {axis} {listed}" if listed else f"{trainer} has no choice of {axis}; leave it empty"
+    return Rule(reason, lambda run: getattr(run.layout, axis) in values)
 
 
 def first_broken(rules: Iterable[Rule], run: Run) -> str:

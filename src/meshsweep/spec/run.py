@@ -10,6 +10,7 @@ from meshsweep.files import digest
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.models import counts
 from meshsweep.spec.models.anatomy import image_tokens
+from meshsweep.spec.models.constants import Constants, constants_field, constants_in_cell
 from meshsweep.spec.models.families import columns_of, make_shape
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Dtype, Precision, Shape
 from meshsweep.spec.records import from_plain, off_default
@@ -30,6 +31,7 @@ class Run:
     model: str = ""
     decoder_seq_len: int = 0
     repeat: int = 0  # counts further measurements of the same run
+    constants: Constants = constants_field()  # noqa: RUF009
 
     @property
     def name(self) -> str:
@@ -77,6 +79,7 @@ class Run:
             "run_name": self.name,
             "trainer": self.trainer,
             **{column: getattr(self.shape, column) for column in columns_of(self.shape.family)},
+            "constants": self.constants.text,
             "seq_len": self.seq_len,
             "decoder_seq_len": self.decoder_seq_len,
             "dtype": self.dtype,
@@ -109,6 +112,7 @@ class Run:
             layout["batch_accumulation_per_replica"] = max(1, count)
         parsed = {"shape": shape, "layout": Layout(**layout), "seq_len": seq_len}
         parsed["decoder_seq_len"] = (row.get("decoder_seq_len") or seq_len) if shape.num_decoder_layers else 0
+        parsed["constants"] = constants_in_cell(row.get("constants"), shape)
         run = from_plain(Run, {**row, **parsed})
         if run.layout.gpus != (row.get("gpus") or run.layout.gpus):
             raise ValueError(f"gpus is {row['gpus']}, but dp x tp x pp x cp is {run.layout.gpus}")

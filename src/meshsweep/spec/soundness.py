@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 NOT_FINITE_LOSS = "the loss is not finite"
+# A layout is ranked only with this chance of fitting. Below the second, it is not exported unasked.
+LIKELY_TO_FIT, UNLIKELY_TO_FIT = 0.9, 0.5
 
 
 def is_a_time(value: Any) -> bool:

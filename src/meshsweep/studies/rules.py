@@ -13,8 +13,7 @@ from meshsweep.spec.settings.study import Study
 
 def rules_of(study: Study, workload: Run) -> Sequence[Rule]:
     """A trainer that cannot build the model at all, as Megatron-LM a ViT, lends the study only its habits."""
-    peaks, gpu_model = (study.system.peak_tflops, study.system.gpu_model) if study.system else ((), "")
-    rules = rules_for(experiment_of(workload), "cuda", peaks, gpu_model)
+    rules = rules_for(experiment_of(workload), "cuda", study.system)
     if first_broken(rules, workload):
         return RULES
     choices = {

@@ -25,7 +25,13 @@ _OF_CAPACITY = ("memory_gib", "reserved_gib", "fragmentation", "crowding_slowdow
 
 
 def columns_of(study: Study) -> dict[str, type]:
-    figures: tuple[str, ...] = ("predicted_step_time_s", "predicted_tok/s/gpu", "predicted_mfu", "predicted_memory_gib")
+    figures: tuple[str, ...] = (
+        "predicted_step_time_s",
+        "predicted_tok/s/gpu",
+        "predicted_mfu",
+        "predicted_memory_gib",
+        "predicted_mfu_causal",
+    )
     figures += ("days_to_train", "gpu_hours_to_train")
     return {
         **dict.fromkeys(study.vary, float),
@@ -53,6 +59,7 @@ def _rows(
         "predicted_step_time_s": time_s,
         "predicted_tok/s/gpu": rate,
         "predicted_mfu": 100 * rate * run.flops_per_token() / peak_flops,
+        "predicted_mfu_causal": 100 * rate * run.flops_per_token(causal=True) / peak_flops,
         "predicted_memory_gib": sum(values[best] for values in memory.values()) / GIB,
         **{f"{name}_s": terms[name] for name in _TERMS},
         **{f"{name}_gib": values[best] / GIB for name, values in memory.items()},

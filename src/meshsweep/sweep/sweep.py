@@ -23,7 +23,7 @@ from meshsweep.results.parity import with_parity
 from meshsweep.results.summary import read_results
 from meshsweep.results.tree import read_planned
 from meshsweep.search.rounds import next_round
-from meshsweep.spec.run import Row, Run
+from meshsweep.spec.run import Row, Run, contest_of
 from meshsweep.spec.tables.csv_files import to_csv, write_run_table
 from meshsweep.spec.tables.measurements import ATTEMPT_FILE, NETWORK_COLUMNS
 from meshsweep.sweep.invocation import Invocation
@@ -107,10 +107,17 @@ class Sweep:
         for name in (name for name, experiment in self.config.experiments.items() if experiment.search == "guided"):
             folders = {path.parent.name for path in (self.tree.root / name).glob(f"*/*/{ATTEMPT_FILE}")}
             planned = [run for run in self.candidates.runs if run.experiment == name]
+            contests = set(map(contest_of, planned))
+            smaller = {
+                run: {"fallback_of": row["fallback_of"]}
+                for run, row in (self._stored_plan() if self.config.experiments[name].fallback else {}).items()
+                if "fallback_of" in row and contest_of(run) in contests and run.trainer == planned[0].trainer
+            }
+            planned += smaller
             for run in [*planned, *(replace(run, repeat=1) for run in planned if run.name in folders)]:
                 attempt = read_attempt(self.tree.root / run.folder) if run.name in folders else None
                 if (attempt and self._task(run).is_measured_by(attempt)) or self._earlier.result_of(run):
-                    begun[run] = self._in_place_of(run, is_checking=False)
+                    begun[run] = smaller.get(run, {}) | self._in_place_of(run, is_checking=False)
         resumed = {run.experiment for run in begun}
         fresh = {run: row for run, row in self._next_round({}).items() if run.experiment not in resumed}
         return fresh | begun | self._measured_outside_limit()

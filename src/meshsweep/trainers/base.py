@@ -8,11 +8,14 @@ from typing import Any, ClassVar, NamedTuple
 from meshsweep.parse.steps import read_steps
 from meshsweep.spec.job import Job, Placement, Program, Training
 from meshsweep.spec.layout import AXES, Layout
+from meshsweep.spec.models.constants import UNKNOWN
 from meshsweep.spec.rules import Rule
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import Section
 from meshsweep.trainers import blanks
+from meshsweep.trainers.hardware import dispatcher_rules
 
 # For a program's command: the worker's own Python, which is the one inside a container, and the run's folder.
 PYTHON = '"$MESHSWEEP_PYTHON"'
@@ -33,12 +36,34 @@ class Needs(NamedTuple):
     check: str = ""
 
 
+class Weights(NamedTuple):
+    """The checkpoint that a training starts from."""
+
+    path: str  # as the job sees it
+    is_hugging_face: bool | None  # None where the folder cannot be read from here
+    model_type: str = ""  # of its config.json, which decides the names of its tensors
+
+
+class AdamW(NamedTuple):
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    weight_decay: float = 0.1
+
+
+# Of every export, unless the user's own settings have others. The rate rises linearly, and falls to 0 along a cosine.
+ADAMW = AdamW()
+# The weight of the loss that balances the experts within each sequence, beside the bias of a sigmoid router.
+SEQUENCE_BALANCE_LOSS = 1e-4
+
+
 class RealTraining(NamedTuple):
     """What `meshsweep export` asks of a trainer. For what is None, the user's own config or a mark stands."""
 
     training: Training  # as a benchmark would have it, but with no profiler and no forced balance
     steps: int | None = None
     learning_rate: float | None = None
+    weights: Weights | None = None  # only for a trainer with `loads_weights`
 
 
 class Exported(NamedTuple):
@@ -72,6 +97,8 @@ class Trainer:
     benchmark_rules: ClassVar[Collection[Rule]] = ()
     # The options of an export that has no experiment behind it.
     assumed_options: ClassVar[Mapping[str, Any]] = {}
+    # Whether `export` can start a training from `RealTraining.weights`.
+    loads_weights: ClassVar[bool] = False
 
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
         """What a run must satisfy. Planning leaves the others out, with the reason."""
@@ -80,6 +107,23 @@ class Trainer:
     def gpu_rules(self) -> Sequence[Rule]:
         """Those that hold only on GPUs."""
         return ()
+
+    def system_rules(self, experiment: Experiment, system: System) -> Sequence[Rule]:
+        """Those that depend on the GPUs and their network.
+
+        An unknown trainer may bring its own DeepEP, so only a search over `all_axes` keeps to the usual one's limits.
+        """
+        return dispatcher_rules(system) if experiment.all_axes else ()
+
+    def unbuildable(self, run: Run, options: Mapping[str, Any]) -> Sequence[str]:
+        """The run's constants that the trainer cannot give a model. Such a run can be timed, but not exported."""
+        return ()
+
+    def as_timed(self, training: Training) -> Training:
+        """For a benchmark, in which the trainer's own constants stand in if it cannot build the model's."""
+        if self.unbuildable(training.run, training.options or {}):
+            return replace(training, run=replace(training.run, constants=UNKNOWN))
+        return training
 
     def collapsed(self, run: Run, experiment: Experiment) -> Layout:
         """The one layout that stands for all that the trainer would run just like this one."""

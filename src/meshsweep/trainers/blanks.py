@@ -19,7 +19,10 @@ LEARNING_RATE = _blank("LEARNING_RATE", "the peak learning rate, such as 0.0003"
 WARMUP_STEPS = _blank("WARMUP_STEPS", "the steps over which the learning rate rises")
 CHECKPOINT_STEPS = _blank("CHECKPOINT_STEPS", "the steps between two checkpoints")
 AUX_LOSS = _blank("AUX_LOSS", "the weight of the loss that balances the experts, such as 0.01")
+ROPE_THETA = _blank("ROPE_THETA", "the model's RoPE base, which the row does not know")
+NORM_EPS = _blank("NORM_EPS", "the epsilon of the model's norms, such as 0.00001, which the row does not know")
 _NUMBERS = tuple(HINTS)
+OF_CONSTANTS = (ROPE_THETA, NORM_EPS)
 
 TOKENIZER = _blank("TOKENIZER", "the folder of a Hugging Face tokenizer that fits the model's vocabulary")
 DATA_PREFIX = _blank("DATA_PREFIX", "the path of your tokenized data, without .bin or .idx")
@@ -31,6 +34,10 @@ RUN_TRAIN = _blank("RUN_TRAIN", "the path of nanotron's run_train.py")
 TORCHTITAN = _blank("TORCHTITAN", "the folder of torchtitan's repository")
 COMMAND = _blank("COMMAND", "your command; config.yaml has the model and the layout")
 REVIEW = _blank("REVIEW", "these are the benchmark's files; give them real data and checkpoints, and delete this line")
+MODEL = _blank(
+    "MODEL",
+    "export again with --model; or check RoPE's scaling, activation, router and layer order, and delete this line",
+)
 TIME_LIMIT = _blank("TIME_LIMIT", "the job's time limit")
 
 

@@ -18,22 +18,28 @@ from meshsweep.spec.rules import EVEN_KEY_VALUE_HEADS, LAYER_ON_EVERY_STAGE, Rul
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.cluster import Text
 from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import TRUSTED_PATHS, Section
-from meshsweep.spec.settings.values import Several
+from meshsweep.spec.settings.values import Several, split_options
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import FIRST_AXES, PYTHON, Exported, Needs, RealTraining, Trainer
+from meshsweep.trainers.hardware import lacks_multicast
 from meshsweep.trainers.megatron_arguments import DATA_SOURCES, TOKENIZER, doubts_about, parsed, refuse_controlled
-from meshsweep.trainers.megatron_export import real_arguments, real_flags
+from meshsweep.trainers.megatron_constants import constant_flags, start_variables, unbuildable
+from meshsweep.trainers.megatron_export import notes, real_arguments, real_flags
 from meshsweep.trainers.megatron_flags import FLEX_DISPATCHERS, Flags, as_words, layout_flags, recipe_flags, run_flags
-from meshsweep.trainers.megatron_rules import RULES, collapsed
+from meshsweep.trainers.megatron_rules import RULES, collapsed, system_rules
 
 SCRIPT_FILE = "megatron.sh"
+START_FILE = "meshsweep_start.py"
+_START_SOURCE = Path(__file__).with_name("megatron_start.py")
 _BLACKWELL = re.compile(r"(?<![^\W_])(G?B[1-3]00|GB10|Blackwell)(?![^\W_])", re.IGNORECASE)
 _LLAMA_OPTIONS = tuple(name for name in LLAMA_OPTIONS if name not in ("post_norms", "qk_norm_across_heads"))
 # Ours come last and so would win. These yield to a user's.
 _YIELDING_FLAGS = (
     *("split", "position-embedding-type", "attention-dropout", "hidden-dropout"),
     *("moe-router-dtype", "moe-grouped-gemm", "initial-loss-scale", "manual-gc-interval", "recompute-modules"),
+    "cross-entropy-fusion-impl",
 )
 
 
@@ -50,6 +56,7 @@ class MegatronOptions(Section):
     @field_validator("arguments")
     @classmethod
     def _leave_the_axes_alone(cls, arguments: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        arguments = tuple(split_options(arguments))
         # A sweep that has already run with such an argument must still open.
         if info.context is not TRUSTED_PATHS:
             refuse_controlled(arguments)
@@ -65,10 +72,17 @@ def _flags(training: Training) -> Flags:
     options = _options(training.options or {"script": ""})
     given = {argument.name: argument.values for argument in parsed(options.arguments)}
     flags: Flags = run_flags(training) | (recipe_flags(training.run) if options.benchmark_recipe else {})
-    flags |= {name: None for name in _YIELDING_FLAGS if given.keys() & {name, f"no-{name}", f"disable-{name}"}}
+    yielding = (*_YIELDING_FLAGS, *constant_flags(training.run))
+    flags |= {name: None for name in yielding if given.keys() & {name, f"no-{name}", f"disable-{name}"}}
+    if (layout := flags.get("pipeline-model-parallel-layout")) and (depths := given.get("mtp-num-layers")):
+        # The depths of multi-token prediction must stand in the layout, between the last layer and the loss.
+        flags["pipeline-model-parallel-layout"] = f"{str(layout)[:-1]}{'m' * int(depths[0])}L"
     if "no-moe-grouped-gemm" in given and isinstance(modules := flags["recompute-modules"], tuple):
         # Megatron can recompute the experts' activation only with grouped GEMM.
         flags["recompute-modules"] = tuple(name for name in modules if name != "moe_act")
+    if "no-moe-grouped-gemm" in given and flags.get("activation-func-clamp-value"):
+        # Without grouped GEMM, the fused activation would clamp before it adds the bias.
+        flags["no-bias-gelu-fusion"] = True
     if sources := DATA_SOURCES & given.keys():
         flags["mock-data"] = None
         if not sources & {"data-path", "data-args-path"}:
@@ -91,6 +105,9 @@ def _default_variables(layout: Layout, gpu_model: str, is_recipe: bool) -> dict[
     # Megatron insists on 1 here, so that a transfer starts before the kernel that hides it. Its FSDP refuses 1.
     if (layout.tp > 1 or layout.cp > 1) and layout.zero_stage < 2 and not is_blackwell:
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    if layout.tp_overlap and lacks_multicast(gpu_model):
+        # Otherwise Transformer Engine raises. With it, the overlap's buffers are shared by CUDA IPC.
+        variables["UB_SKIPMC"] = "1"
     if is_recipe:
         variables |= {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if is_blackwell else {}
         # Multiprocessors that the norms leave free for communication.
@@ -106,10 +123,14 @@ def _program(
     options = _options(training.options)
     variables = _default_variables(training.run.layout, placement.gpu_model, options.benchmark_recipe)
     exports += "".join(f'export {name}="${{{name}:-{value}}}"\n' for name, value in variables.items())
-    start = f"exec {PYTHON} {shlex.quote(options.script)}"
+    start, files = f"exec {PYTHON} {shlex.quote(options.script)}", {}
+    if constants := start_variables(training.run):
+        values = {"MEGATRON_SCRIPT": options.script, **constants}
+        exports += "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in values.items())
+        start, files = f"exec {PYTHON} {START_FILE}", {START_FILE: _START_SOURCE.read_text()}
     lines = " \\\n  ".join(filter(None, [start, *map(shlex.join, flag_lines)]))
     script = f"{exports}{lines}\n"
-    return Program(script, "rank", ANY_STEP, {SCRIPT_FILE: script})
+    return Program(script, "rank", ANY_STEP, {SCRIPT_FILE: script} | files)
 
 
 def _benchmark_lines(training: Training) -> list[Sequence[str]]:
@@ -148,6 +169,7 @@ class Megatron(Trainer):
         *("ep", "expert_tp", "routing", "fp8", "cp_mode", "grad_dtype"),
     )
     has_trials = True
+    loads_weights = True
     placeholder_options: ClassVar = {"script": "/path/to/Megatron-LM/pretrain_gpt.py", "benchmark_recipe": True}
     # Predictions are fitted to NVIDIA's runs.
     assumed_options: ClassVar = {"benchmark_recipe": True}
@@ -155,28 +177,38 @@ class Megatron(Trainer):
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
         return RULES
 
+    def system_rules(self, experiment: Experiment, system: System) -> Sequence[Rule]:
+        return system_rules(system, chooses_overlap=experiment.all_axes and False in experiment.given("tp_overlap"))
+
+    def unbuildable(self, run: Run, options: Mapping[str, Any]) -> Sequence[str]:
+        return unbuildable(run)
+
     def collapsed(self, run: Run, experiment: Experiment) -> Layout:
         return collapsed(run)
 
     def doubts(self, training: Training) -> Sequence[str]:
         if not (training.options or {}).get("arguments"):
             return ()
-        ours = {flag[2:]: values for flag, *values in as_words(run_flags(training))}
+        ours = {flag[2:]: values for flag, *values in as_words(run_flags(self.as_timed(training)))}
         return doubts_about(_options(training.options).arguments, ours)
+
+    def config_files_of(self, training: Training) -> Sequence[str]:
+        return (SCRIPT_FILE, START_FILE) if start_variables(self.as_timed(training).run) else (SCRIPT_FILE,)
 
     def needs(self, experiment: Experiment) -> Needs:
         script = _options(experiment.trainer_options).script
         return Needs([script], ["megatron"], [str(Path(script).parent)])
 
     def program(self, training: Training, placement: Placement) -> Program:
-        return _program(training, placement, _benchmark_lines(training))
+        timed = self.as_timed(training)
+        return _program(timed, placement, _benchmark_lines(timed))
 
     def trial_program(self, training: Training, placement: Placement, rank: int) -> Program:
         # A stage's first rank stands for the others: they would get no tokens from it, and print no memory.
         layout = training.run.layout
         first = rank - rank % (layout.gpus // layout.pp)
         exports = f"export RANK={first} WORLD_SIZE={layout.gpus} LOCAL_RANK=0\n"
-        alone = _without_peers(training)
+        alone = _without_peers(self.as_timed(training))
         return _program(alone, placement, [*_benchmark_lines(alone), ["--fake-process-group"]], exports)
 
     def export_options(self, run: Run, given: Mapping[str, Any], folder: Path | None) -> Mapping[str, Any]:
@@ -188,9 +220,7 @@ class Megatron(Trainer):
         training = replace(real.training, options=options.model_dump() | {"arguments": arguments})
         flags = as_words(real_flags(_flags(training), arguments, real))
         program = _program(training, placement, [*(argument.words for argument in parsed(arguments)), *flags])
-        has_default = training.run.shape.family == "llama" and "rotary-base" not in (a.name for a in parsed(arguments))
-        note = "A row has no RoPE base, and Megatron's default is 10000. If your model's differs, add --rotary-base."
-        return Exported(program, [note] * has_default)
+        return Exported(program, notes(training.run, arguments))
 
     def layout_flags(self, training: Training) -> str:
         return " ".join(map(shlex.join, as_words(layout_flags(training.run))))

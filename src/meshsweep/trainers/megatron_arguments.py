@@ -151,12 +151,19 @@ def parsed(words: Sequence[str]) -> list[Argument]:
 
 def refuse_controlled(words: Sequence[str]) -> None:
     for argument in parsed(words):
+        if argument.name == "mtp-num-layers" and not re.fullmatch(r"\d{1,2}", " ".join(argument.values)):
+            raise ValueError("--mtp-num-layers takes one whole number")
         if key := argument.key_in(_CONTROLLED):
             raise ValueError(f"--{argument.name} follows from {key}; remove it, and set that in the experiment")
 
 
-def _as_numbers(values: Sequence[str]) -> list[float | str]:
-    return [float(value) if re.fullmatch(r"\d+\.?\d*", value) else value for value in values]
+def is_same_value(first: Sequence[str], second: Sequence[str]) -> bool:
+    """Numbers may be spelled in any way."""
+
+    def read(values: Sequence[str]) -> list[float | str]:
+        return [float(value) if re.fullmatch(r"\d+\.?\d*(e-?\d+)?", value) else value for value in values]
+
+    return read(first) == read(second)
 
 
 def doubts_about(words: Sequence[str], ours: Mapping[str, Sequence[str]]) -> list[str]:
@@ -164,7 +171,7 @@ def doubts_about(words: Sequence[str], ours: Mapping[str, Sequence[str]]) -> lis
     doubts, usual = [], {**_DEFAULTS, **ours}
     usual |= _WITH_ROPE if ours.get("position-embedding-type") == ["rope"] else {}
     for argument in parsed(words):
-        if argument.name in usual and _as_numbers(argument.values) == _as_numbers(usual[argument.name]):
+        if argument.name in usual and is_same_value(argument.values, usual[argument.name]):
             continue
         # A run that is already measured may have an argument that planning refuses.
         if what := argument.key_in(_CHANGES) or argument.key_in(_CONTROLLED):

@@ -1,11 +1,11 @@
 """The flags of Megatron-LM's `pretrain_gpt.py` for a run."""
 
 from meshsweep.spec.job import Training
-from meshsweep.spec.models.layers import layer_kinds
-from meshsweep.spec.models.shape import Shape
+from meshsweep.spec.models.constants import CLAMPED_SWIGLU
 from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.run import Run
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
+from meshsweep.trainers.megatron_constants import constant_flags, experts_that_score_a_group, layer_list
 
 # True is a flag without a value, and False or None no flag.
 Flags = dict[str, object]
@@ -50,7 +50,8 @@ def _model_flags(run: Run) -> Flags:
     }
 
 
-def _attention_flags(shape: Shape) -> Flags:
+def _attention_flags(run: Run) -> Flags:
+    shape = run.shape
     flags: Flags = {
         "add-qkv-bias": shape.qkv_bias,
         # In latent attention, these are the norms of the latents.
@@ -61,7 +62,7 @@ def _attention_flags(shape: Shape) -> Flags:
         # Megatron counts the positions before and after the query's own.
         flags["window-size"] = f"{shape.sliding_window - 1},0"
     if shape.sliding_window_layers:
-        flags["window-attn-skip-freq"] = f"[{','.join('1' if kind.window else '0' for kind in layer_kinds(shape))}]"
+        flags["window-attn-skip-freq"] = layer_list(run.constants.is_windowed(shape))
     if shape.kv_lora_rank:
         flags |= {
             "multi-latent-attention": True,
@@ -88,8 +89,6 @@ def _expert_flags(run: Run) -> Flags:
         "moe-shared-expert-gate": shape.shared_expert_gate,
         "moe-router-score-function": shape.sigmoid_router and "sigmoid",
         "moe-router-enable-expert-bias": shape.sigmoid_router,
-        # A softmax over the one chosen expert would have no gradient.
-        "moe-router-pre-softmax": shape.num_experts_per_tok == 1 and not shape.sigmoid_router,
         # DeepEP and HybridEP take nothing else, and dispatchers must compete on the same model.
         "moe-router-dtype": "fp32",
         "moe-router-force-load-balancing": layout.routing == "balanced",
@@ -100,11 +99,16 @@ def _expert_flags(run: Run) -> Flags:
         "moe-grouped-gemm": True,
         "moe-flex-dispatcher-backend": is_flex and layout.dispatcher,
     }
-    if shape.mlp_bias:
-        # The experts' fused SwiGLU takes no bias. That of gpt-oss's gate does, but has no form for dense layers.
-        flags |= {"no-bias-swiglu-fusion": True} if dense else {"swiglu": False, "quick-geglu": True}
-        flags["no-bias-dropout-fusion"] = True
-    return flags
+    if run.constants.dense_layers:
+        flags["moe-layer-freq"] = layer_list(run.constants.has_experts(shape))
+    # Of the known models, only gpt-oss has experts with biases.
+    is_like_gpt_oss = shape.mlp_bias and not dense and bool(run.constants.missing_for(shape))
+    if run.constants.hidden_act == CLAMPED_SWIGLU or is_like_gpt_oss:
+        flags |= {"swiglu": False, "quick-geglu": True}
+    elif shape.mlp_bias:
+        # The experts' fused SwiGLU takes no bias.
+        flags["no-bias-swiglu-fusion"] = True
+    return flags | {"no-bias-dropout-fusion": shape.mlp_bias}
 
 
 def layers_by_stage(run: Run) -> list[int]:
@@ -149,6 +153,8 @@ def _layout_flags(run: Run) -> Flags:
         "recompute-num-layers": is_full and 1,
         "attention-backend": "unfused" if layout.attention == "plain" else None,
         "cross-entropy-loss-fusion": layout.fused_loss,
+        # Megatron's own fused kernel keeps as much as the unfused loss.
+        "cross-entropy-fusion-impl": layout.fused_loss and "te",
     }
 
 
@@ -172,6 +178,8 @@ def _precision_flags(run: Run) -> Flags:
         "accumulate-allreduce-grads-in-fp32": grad_dtype == "fp32",
         "fp8-format": FP8_FORMATS.get(fp8),
         "fp8-recipe": fp8 != "none" and fp8,
+        # Otherwise Transformer Engine keeps FP8 copies beside the weights. It needs a sharded optimizer.
+        "fp8-param-gather": fp8 != "none" and run.layout.zero_stage > 0,
     }
 
 
@@ -216,7 +224,8 @@ def recipe_flags(run: Run) -> Flags:
         "manual-gc-interval": 100,
         "no-check-for-nan-in-loss-and-grad": True,
         "moe-permute-fusion": has_experts,
-        "moe-router-fusion": has_experts,
+        # The fused router would pass by our own choice among groups.
+        "moe-router-fusion": has_experts and not experts_that_score_a_group(run),
     }
 
 
@@ -229,7 +238,7 @@ def layout_flags(run: Run) -> Flags:
 def run_flags(training: Training) -> Flags:
     """Whatever the trainer's options are."""
     run = training.run
-    model = _model_flags(run) | _attention_flags(run.shape) | _expert_flags(run)
+    model = _model_flags(run) | _attention_flags(run) | _expert_flags(run) | constant_flags(run)
     return model | _layout_flags(run) | _fsdp_flags(run) | _precision_flags(run) | _training_flags(training)
 
 

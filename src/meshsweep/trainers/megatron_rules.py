@@ -7,6 +7,8 @@ from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.layers import attention_projections, dense_width, kind_counts
 from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
+from meshsweep.spec.settings.system import System
+from meshsweep.trainers.hardware import dispatcher_rules, lacks_multicast
 from meshsweep.trainers.megatron_flags import FLEX_DISPATCHERS, FP8_FORMATS
 
 
@@ -122,7 +124,33 @@ RULES = (
     WHOLE_ROUNDS,
     Rule("fp8 needs dtype bf16", lambda run: run.layout.fp8 == "none" or run.dtype == "bf16"),
     Rule("fp8 needs the sides of each rank's matrices to be multiples of 16, and mxfp8 of 32", _is_aligned_for_fp8),
+    Rule(
+        "megatron's tp_overlap excludes fp8 blockwise",
+        lambda run: not (run.layout.tp_overlap and run.layout.fp8 == "blockwise"),
+    ),
+    Rule(
+        "megatron's tp_overlap with mxfp8 needs a rank's tokens to be a multiple of 128",
+        lambda run: (
+            not (run.layout.tp_overlap and run.layout.fp8 == "mxfp8")
+            or run.layout.micro_batch_size * run.seq_len % (128 * run.layout.cp * run.layout.tp) == 0
+        ),
+    ),
 )
+
+
+def system_rules(system: System, chooses_overlap: bool) -> list[Rule]:
+    """Without multicast, TP overlap takes a path whose gain is unknown, so it is used only where it is named."""
+    is_untried = chooses_overlap and (lacks_multicast(system.gpu_model) or system.generation == "ampere")
+
+    def is_tp_near(run: Run) -> bool:
+        domain = system.domain_for(run.layout.gpus) or run.layout.gpus
+        return run.layout.gpus <= domain or domain % run.layout.tp == 0
+
+    return [
+        *dispatcher_rules(system),
+        Rule("this GPU has no multicast for tp_overlap", lambda run: not (is_untried and run.layout.tp_overlap)),
+        Rule("tp_overlap needs tp within NVLink's reach", lambda run: not run.layout.tp_overlap or is_tp_near(run)),
+    ]
 
 
 def collapsed(run: Run) -> Layout:

@@ -13,14 +13,17 @@ from pydantic import Field, field_validator
 from meshsweep.parse.dialects import ANY_STEP
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import Layout
+from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.validation import Section
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
-from meshsweep.trainers import blanks
-from meshsweep.trainers.base import PYTHON, Exported, Needs, RealTraining, Trainer
-from meshsweep.trainers.nanotron_export import LAYOUT_KEYS, real_config
+from meshsweep.trainers import blanks, nanotron_constants
+from meshsweep.trainers.base import ADAMW, PYTHON, Exported, Needs, RealTraining, Trainer
+from meshsweep.trainers.constants import with_marks
+from meshsweep.trainers.nanotron_constants import SIZES, constant_keys, users_keys
+from meshsweep.trainers.nanotron_export import LAYOUT_KEYS, real_config, starting_weights
 from meshsweep.trainers.options import BaseConfig, merged, picked
 
 CONFIG_FILE = "nanotron.yaml"
@@ -59,6 +62,10 @@ def _at(config: Any, path: str) -> Any:
     for key in path.split("."):
         config = config.get(key) if isinstance(config, dict) else None
     return config
+
+
+def _model_config(base: Any) -> dict[str, Any]:
+    return found if isinstance(found := _at(base, _MODEL), dict) else {}
 
 
 def _changed(base: dict[str, Any]) -> list[Setting]:
@@ -130,18 +137,20 @@ class NanotronOptions(Section):
         return base
 
 
-def _defaults(training: Training) -> dict[str, Any]:
+def _defaults(training: Training, constants: Constants) -> dict[str, Any]:
     schedule = {"learning_rate": training.learning_rate, "lr_warmup_steps": 1, "lr_warmup_style": "linear"}
-    adam = {"name": "adamW", "adam_beta1": 0.9, "adam_beta2": 0.95, "adam_eps": 1e-8, "torch_adam_is_fused": True}
+    adam = {"name": "adamW", "adam_beta1": ADAMW.beta1, "adam_beta2": ADAMW.beta2, "adam_eps": ADAMW.eps}
+    model = {"hidden_act": "silu", "rms_norm_eps": 1e-5} | constant_keys(training.run, constants)
     return {
         "general": {"project": "meshsweep", "seed": training.seed, "ignore_sanity_checks": True},
-        "model": {"init_method": {"std": 0.02}, "model_config": {"hidden_act": "silu", "rms_norm_eps": 1e-5}},
+        "model": {"init_method": {"std": constants.initializer_range}, "model_config": model},
         "optimizer": {
-            "optimizer_factory": adam,
-            "learning_rate_scheduler": schedule | {"lr_decay_style": "cosine"},
+            "optimizer_factory": adam | {"torch_adam_is_fused": True},
+            # Without a least rate, nanotron's would never fall.
+            "learning_rate_scheduler": schedule | {"lr_decay_style": "cosine", "min_decay_lr": 0.0},
             "accumulate_grad_in_fp32": True,
             "clip_grad": training.grad_clip,
-            "weight_decay": 0.1,
+            "weight_decay": ADAMW.weight_decay,
         },
         # Without a dataset nanotron makes up tokens.
         "data_stages": [
@@ -150,7 +159,7 @@ def _defaults(training: Training) -> dict[str, Any]:
     }
 
 
-def _of_base(base: dict[str, Any], steps: float) -> dict[str, Any]:
+def _of_base(base: dict[str, Any], run: Run, steps: float) -> dict[str, Any]:
     # nanotron's main loads only the last stage, and insists that a stage's sequence length is the run's.
     stages = [
         {key: value for key, value in stage.items() if key != "sequence_length"}
@@ -158,6 +167,8 @@ def _of_base(base: dict[str, Any], steps: float) -> dict[str, Any]:
         if not (isinstance(start := stage.get("start_training_step"), int) and start > steps)
     ]
     base = base | {"data_stages": stages} if stages else base
+    if model_config := _model_config(base):
+        base = base | {"model": base["model"] | {"model_config": users_keys(run, model_config)}}
     return base | {
         section: {key: value for key, value in base[section].items() if key not in keys}
         for section, keys in _NOT_FROM_BASE.items()
@@ -167,8 +178,7 @@ def _of_base(base: dict[str, Any], steps: float) -> dict[str, Any]:
 
 def _of_run(training: Training) -> dict[str, Any]:
     run, shape, layout = training.run, training.run.shape, training.run.layout
-    sizes = ("num_hidden_layers", "hidden_size", "num_attention_heads", "num_key_value_heads", "intermediate_size")
-    model = {name: getattr(shape, name) for name in (*sizes, "vocab_size", "tie_word_embeddings")}
+    model = {name: getattr(shape, name) for name in (*SIZES, "vocab_size", "tie_word_embeddings")}
     # nanotron advances its profiler before each step, so one more is skipped. Its check that the profiler ends in
     # time does not allow for that, but passes an endless `repeat`.
     profiler = {
@@ -224,11 +234,15 @@ def _program(config: dict[str, Any], script: str, default_variables: Mapping[str
 class Nanotron(Trainer):
     options = NanotronOptions
     config_files = (CONFIG_FILE, START_FILE)
+    loads_weights = True
 
     placeholder_options: ClassVar = {"script": "/path/to/nanotron/run_train.py"}
 
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
         return RULES
+
+    def unbuildable(self, run: Run, options: Mapping[str, Any]) -> Sequence[str]:
+        return nanotron_constants.unbuildable(run, _model_config(options.get("base_config")))
 
     def collapsed(self, run: Run, experiment: Experiment) -> Layout:
         """One micro-batch can be scheduled in only one way. On more than two stages, nanotron's 1f1b refuses it."""
@@ -249,7 +263,9 @@ class Nanotron(Trainer):
 
     def program(self, training: Training, placement: Placement) -> Program:
         options = NanotronOptions.model_validate(training.options)
-        config = merged(_defaults(training), _of_base(options.base_config, training.steps), _of_run(training))
+        timed = self.as_timed(training)
+        base = _of_base(options.base_config, timed.run, timed.steps)
+        config = merged(_defaults(timed, timed.run.constants), base, _of_run(timed))
         return _program(config, options.script, _DEFAULT_VARIABLES | {"WANDB_MODE": "disabled"})
 
     def export_options(self, run: Run, given: Mapping[str, Any], folder: Path | None) -> Mapping[str, Any]:
@@ -257,12 +273,12 @@ class Nanotron(Trainer):
 
     def export(self, real: RealTraining, placement: Placement) -> Exported:
         training, options = real.training, NanotronOptions.model_validate(real.training.options)
-        config = real_config(_defaults(training), _of_base(options.base_config, math.inf), _of_run(training), real)
-        if init_method := _at(options.base_config, "model.init_method"):
-            config["model"]["init_method"] = init_method
-        has_default = not _at(config, f"{_MODEL}.rope_theta")
-        note = "A row has no RoPE base, and nanotron's default is 10000. If your model's differs, add rope_theta."
-        return Exported(_program(config, options.script, _DEFAULT_VARIABLES), [note] * has_default)
+        run, base = training.run, _of_base(options.base_config, training.run, math.inf)
+        config = real_config(_defaults(training, with_marks(run)), base, _of_run(training), real)
+        if start := starting_weights(real) or _at(options.base_config, "model.init_method"):
+            config["model"]["init_method"] = start
+        notes = nanotron_constants.notes(run, _model_config(options.base_config))
+        return Exported(_program(config, options.script, _DEFAULT_VARIABLES), notes)
 
     def layout_flags(self, training: Training) -> str:
         return yaml.safe_dump(picked(_of_run(training), *LAYOUT_KEYS)).strip()

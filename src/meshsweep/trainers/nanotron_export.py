@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from meshsweep.errors import InputError
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import RealTraining
 from meshsweep.trainers.options import merged, without
@@ -22,6 +23,16 @@ def _with_data(stage: dict[str, Any]) -> dict[str, Any]:
     """Without a dataset nanotron makes up tokens. A folder of tokens names its own tokenizer."""
     has_dataset = isinstance(stage.get("data"), dict) and stage["data"].get("dataset")
     return stage if has_dataset else merged(stage, {"data": {"dataset": {"dataset_folder": [blanks.DATA_FOLDER]}}})
+
+
+def starting_weights(real: RealTraining) -> dict[str, str]:
+    """The `init_method`, which nanotron reads only while the job has no checkpoint of its own."""
+    if real.weights and real.weights.is_hugging_face:
+        raise InputError(
+            f"--weights: {real.weights.path} is in Hugging Face's format, which nanotron cannot read; "
+            "convert it with nanotron's examples/llama/convert_hf_to_nanotron.py, or export for torchtitan"
+        )
+    return {"path": real.weights.path} if real.weights else {}
 
 
 def real_config(

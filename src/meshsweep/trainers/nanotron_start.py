@@ -1,16 +1,20 @@
-"""Runs a nanotron script, after mending those crashes of nanotron's that this checkout has.
+"""Runs a nanotron script, after mending those faults of nanotron's that this checkout has.
 
-This file is copied into a run's folder and runs in the job's Python, so it needs only the standard library.
+This file is copied into a run's folder and runs in the job's Python, so it needs only what nanotron does.
 """
 
 import inspect
+import math
 import os
 import pkgutil
 import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
+
+import yaml
 
 
 def _find(name: str) -> Any:
@@ -99,6 +103,27 @@ def mend_logged_loss(trainer_class: Any) -> None:
     trainer_class.train_step_logs = train_step_logs
 
 
+def mend_rope_scaling(config_file: str) -> None:
+    """nanotron's config has `rope_scaling`, but its models do not read it."""
+    scaling = yaml.safe_load(Path(config_file).read_bytes())["model"]["model_config"].get("rope_scaling") or {}
+    if (kind := scaling.get("rope_type")) not in ("linear", "llama3"):
+        return
+    rotary = pkgutil.resolve_name("flash_attn.layers.rotary:RotaryEmbedding")
+    unscaled = rotary._compute_inv_freq
+
+    def scaled(embedding: Any, device: Any = None) -> Any:
+        frequencies, kept = unscaled(embedding, device), 0
+        if kind == "llama3":
+            # A frequency that turns often within the first context is kept, and one that hardly turns is slowed.
+            turns = frequencies * scaling["original_max_position_embeddings"] / (2 * math.pi)
+            low, high = scaling["low_freq_factor"], scaling["high_freq_factor"]
+            kept = ((turns - low) / (high - low)).clamp(0, 1)
+        return frequencies * (kept + (1 - kept) / scaling["factor"])
+
+    rotary._compute_inv_freq = scaled
+    _say(f"RoPE is scaled by {scaling['factor']} ({kind})")
+
+
 if __name__ == "__main__":
     del sys.argv[0]
     sys.path[0] = os.path.dirname(sys.argv[0])  # noqa: PTH120
@@ -107,4 +132,5 @@ if __name__ == "__main__":
         mend_zero(found)
         mend_token_counts(found)
         mend_logged_loss(found)
+        mend_rope_scaling(sys.argv[sys.argv.index("--config-file") + 1])
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -7,6 +7,7 @@ from typing import Any
 
 from meshsweep.spec.datasets import token_layout
 from meshsweep.spec.layout import AXES, Layout
+from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.models.families import FAMILIES
 from meshsweep.spec.models.layers import attention_projections, dense_width, feed_forward_projections, kind_counts
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
@@ -107,12 +108,14 @@ def _data_rules(experiment: Experiment) -> list[Rule]:
     )
 
 
-def left_out_of(shape: Shape) -> list[str]:
-    """What counts among the model's parameters, and is not in the one that this trainer builds."""
+def left_out_of(shape: Shape, constants: Constants) -> list[str]:
+    """What costs time or memory in the model, and is not in the one that this trainer builds."""
     parts = {
         "its attention sinks": shape.attention_sinks,
         "the biases of its routed experts": shape.mlp_bias and shape.num_experts,
         "a QK-norm across heads, in place of which each head is normed": shape.qk_norm_across_heads,
+        "the limit on a token's groups of experts": constants.has_groups,
+        "the place of its dense layers, which come first": constants.dense_layers,
     }
     return [name for name, is_there in parts.items() if is_there]
 

@@ -13,11 +13,13 @@ from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.rules import Rule, first_broken
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.spec.settings.system import System
 from meshsweep.trainers import blanks, torchtitan_export
 from meshsweep.trainers.base import PYTHON, RUN_FOLDER, Exported, Needs, RealTraining, Trainer
+from meshsweep.trainers.torchtitan_constants import unbuildable
 from meshsweep.trainers.torchtitan_options import TorchtitanOptions, checked_options, setting, undescribed_settings
 from meshsweep.trainers.torchtitan_recipe import RECIPE_MODULE, recipe_files
-from meshsweep.trainers.torchtitan_rules import FITS_TEST_TOKENIZER, RULES_02, RULES_04, as_it_runs
+from meshsweep.trainers.torchtitan_rules import FITS_TEST_TOKENIZER, RULES_02, RULES_04, as_it_runs, system_rules
 from meshsweep.trainers.torchtitan_toml import CONFIG_FILE, FLAVOR_MODULE, toml_files
 from meshsweep.trainers.torchtitan_version import version_check
 
@@ -87,6 +89,7 @@ class Torchtitan(Trainer):
         *("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size", "num_experts"),
     )
     has_trials = True
+    loads_weights = True
     benchmark_rules = (FITS_TEST_TOKENIZER,)
     placeholder_options: ClassVar = {
         "checkout": "/path/to/torchtitan",
@@ -99,6 +102,12 @@ class Torchtitan(Trainer):
         rules = RULES_02 if options.planned_version == "0.2" else RULES_04
         has_tokenizer = any(setting(options.base_config, key) for key in _TOKENIZER_KEYS[options.planned_version])
         return rules if has_tokenizer else (*rules, FITS_TEST_TOKENIZER)
+
+    def system_rules(self, experiment: Experiment, system: System) -> Sequence[Rule]:
+        return system_rules(system, checked_options(experiment.trainer_options).planned_version)
+
+    def unbuildable(self, run: Run, options: Mapping[str, Any]) -> Sequence[str]:
+        return unbuildable(run, checked_options(options).planned_version)
 
     def collapsed(self, run: Run, experiment: Experiment) -> Layout:
         # Planning asks for every layout, and the version may take a look at the disk.
@@ -121,18 +130,18 @@ class Torchtitan(Trainer):
         return Needs([options.checkout], ["torchtitan"], [options.checkout], version_check(options.planned_version))
 
     def program(self, training: Training, placement: Placement) -> Program:
-        return _program(training, checked_options(training.options))
+        return _program(self.as_timed(training), checked_options(training.options))
 
     def export_options(self, run: Run, given: Mapping[str, Any], folder: Path | None) -> Mapping[str, Any]:
         if "checkout" in given:
             return given
-        needs_04 = first_broken(RULES_02, run) and not first_broken(RULES_04, run)
+        needs_04 = (first_broken(RULES_02, run) or unbuildable(run, "0.2")) and not first_broken(RULES_04, run)
         return {"checkout": blanks.TORCHTITAN, "version": "0.4" if needs_04 else "0.2", **given}
 
     def export(self, real: RealTraining, placement: Placement) -> Exported:
         options = checked_options(real.training.options)
         program = replace(_program(real.training, options), files=torchtitan_export.real_files(real, options))
-        return Exported(program, torchtitan_export.notes(options))
+        return Exported(program, torchtitan_export.notes(real.training.run, options))
 
     def layout_flags(self, training: Training) -> str:
         return torchtitan_export.layout_settings(training, checked_options(training.options))
@@ -149,7 +158,7 @@ class Torchtitan(Trainer):
         return layout.pp == 1 or checked_options(training.options).planned_version != "0.2"
 
     def trial_program(self, training: Training, placement: Placement, rank: int) -> Program:
-        options, layout = checked_options(training.options), training.run.layout
+        training, options, layout = self.as_timed(training), checked_options(training.options), training.run.layout
         variables = f"export RANK={rank} WORLD_SIZE={layout.gpus} LOCAL_RANK=0"
         if options.planned_version == "0.2":
             program = _program(training, options, f"{variables}\n")

@@ -6,12 +6,21 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.spec.job import Training
+from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.run import Run
+from meshsweep.trainers.base import SEQUENCE_BALANCE_LOSS
 from meshsweep.trainers.options import merged
 from meshsweep.trainers.torchtitan_options import TorchtitanOptions
 from meshsweep.trainers.torchtitan_recipe_source import SOURCE
 from meshsweep.trainers.torchtitan_rules import model_name
-from meshsweep.trainers.torchtitan_settings import TEST_DATA, TEST_TOKENIZER, degrees, profiling, stage_modules
+from meshsweep.trainers.torchtitan_settings import (
+    TEST_DATA,
+    TEST_TOKENIZER,
+    degrees,
+    profiling,
+    stage_modules,
+    timed_constants,
+)
 
 RECIPE_MODULE = "meshsweep_recipe"
 _DATASETS_ON_THE_HUB = ("c4", "c4_validation")
@@ -64,10 +73,39 @@ def of_run(training: Training) -> dict[str, Any]:
     }
 
 
-def recipe_module(run: Run, settings: dict[str, Any]) -> str:
+def _rope(constants: Constants) -> dict[str, Any]:
+    """The fields of torchtitan's `RoPE.Config`."""
+    rope, scaling = {"theta": constants.rope_theta}, constants.rope_scaling
+    if not scaling:
+        return rope
+    if scaling.rope_type == "llama3":
+        kept = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        own = {"scaling": "llama", "scaling_factor": scaling.factor}
+    else:
+        kept = ("beta_fast", "beta_slow", "truncate")
+        own = {"scaling": "yarn", "rope_factor": scaling.factor}
+        own["original_seq_len"] = scaling.original_max_position_embeddings
+    return rope | own | {name: getattr(scaling, name) for name in kept}
+
+
+def _constants(run: Run, constants: Constants) -> dict[str, Any]:
+    of_experts = ("norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "has_groups")
+    values = {name: getattr(constants, name) for name in ("norm_eps", "initializer_range")} | {"rope": _rope(constants)}
+    if run.shape.kv_lora_rank:
+        values["mscale"] = constants.rope_scaling.mscale_all_dim if constants.rope_scaling else 1.0
+    if run.shape.num_experts:
+        values |= {name: getattr(constants, name) for name in of_experts}
+        values["dense_layers"] = [index for index, has in enumerate(constants.has_experts(run.shape)) if not has]
+        # torchtitan's own Qwen3 has the second weight.
+        values["balance_loss"] = SEQUENCE_BALANCE_LOSS if run.shape.sigmoid_router else 1e-3
+    return values
+
+
+def recipe_module(run: Run, constants: Constants, settings: dict[str, Any]) -> str:
     values = {
         "MODEL": model_name(run.shape),
         "SHAPE": asdict(run.shape),
+        "CONSTANTS": _constants(run, constants),
         "LAYOUT": asdict(run.layout),
         "SETTINGS": settings,
     }
@@ -77,4 +115,4 @@ def recipe_module(run: Run, settings: dict[str, Any]) -> str:
 
 def recipe_files(training: Training, options: TorchtitanOptions) -> dict[str, str]:
     settings = merged(with_defaults(training, options), of_run(training))
-    return {f"{RECIPE_MODULE}.py": recipe_module(training.run, settings)}
+    return {f"{RECIPE_MODULE}.py": recipe_module(training.run, timed_constants(training.run), settings)}

@@ -24,7 +24,7 @@ from torchtitan.models.common.attention.cp_mla import UlyssesMLAAttention
 from torchtitan.models.common.moe.moe import RoundRobinTokenChoiceTopKRouter
 from torchtitan.models.common.moe.token_dispatcher import DeepEPTokenDispatcher, HybridEPTokenDispatcher
 from torchtitan.models.common.param_init import skip_param_init
-from torchtitan.models.deepseek_v3.flavors import make_mla_attention_config
+from torchtitan.models.deepseek_v3.flavors import make_deepseek_v3_router_config, make_mla_attention_config
 from torchtitan.models.deepseek_v3.model import DeepSeekV3Model, DeepSeekV3TransformerBlock
 from torchtitan.models.llama3.model import Llama3Model, Llama3TransformerBlock
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
@@ -32,10 +32,10 @@ from torchtitan.trainer import Trainer
 
 # VALUES
 
-shape, layout = SimpleNamespace(**SHAPE), SimpleNamespace(**LAYOUT)
+shape, constants, layout = SimpleNamespace(**SHAPE), SimpleNamespace(**CONSTANTS), SimpleNamespace(**LAYOUT)
 DIM, SEQ_LEN = shape.hidden_size, SETTINGS["training"]["max_context_length"]
 SP = {"enable_sp": SETTINGS["parallelism"]["enable_sequence_parallel"]}
-INIT = {"weight": partial(nn.init.normal_, std=0.02)}
+INIT = {"weight": partial(nn.init.normal_, std=constants.initializer_range)}
 ONES = {"weight": nn.init.ones_}
 Model, Block, RoPE = {
     "llama3": (Llama3Model, Llama3TransformerBlock, common.ComplexRoPE),
@@ -45,16 +45,18 @@ Model, Block, RoPE = {
 
 
 def norm(width, placement=None):
-    return common.RMSNorm.Config(normalized_shape=width, param_init=ONES, sharding_config=placement)
+    sizes = {"normalized_shape": width, "eps": constants.norm_eps}
+    return common.RMSNorm.Config(param_init=ONES, sharding_config=placement, **sizes)
 
 
 def attention(layer):
-    rope = RoPE.Config(dim=shape.qk_rope_head_dim or shape.head_dim, max_context_length=SEQ_LEN, theta=500000)
+    rope = RoPE.Config(dim=shape.qk_rope_head_dim or shape.head_dim, max_context_length=SEQ_LEN, **constants.rope)
     sizes = {"dim": DIM, "n_heads": shape.num_attention_heads, "rope": rope, **SP}
     if shape.kv_lora_rank:
         widths = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
         return make_mla_attention_config(
             layer_id=layer,
+            mscale=constants.mscale,
             attn_backend="varlen",
             linear_init=INIT,
             norm_init=ONES,
@@ -75,13 +77,19 @@ def attention(layer):
 
 def feed_forward(layer):
     dense = {"dim": DIM, "w13_param_init": INIT, "w2_param_init": INIT, **SP}
-    if not shape.num_experts or layer < shape.num_dense_layers:
+    if not shape.num_experts or layer in constants.dense_layers:
         return parts.make_ffn_config(hidden_dim=shape.intermediate_size, **dense)
     sizes = {"dim": DIM, "num_experts": shape.num_experts, "top_k": shape.num_experts_per_tok}
     score = common.Sigmoid if shape.sigmoid_router else common.Softmax
-    router = parts.make_router_config(gate_param_init=INIT, score_func=score.Config(), route_norm=True, **sizes)
+    routing = {"route_norm": constants.norm_topk_prob, "route_scale": constants.routed_scaling_factor}
+    routing |= {"gate_param_init": INIT, "score_func": score.Config(), **sizes}
     if layout.routing == "balanced":
-        router = transform.convert_config_type(router, RoundRobinTokenChoiceTopKRouter)
+        router = transform.convert_config_type(parts.make_router_config(**routing), RoundRobinTokenChoiceTopKRouter)
+    elif constants.has_groups:
+        groups = {"num_expert_groups": constants.n_group, "num_limited_groups": constants.topk_group}
+        router = make_deepseek_v3_router_config(**groups, **routing)
+    else:
+        router = parts.make_router_config(**routing)
     experts = parts.make_routed_experts_config(
         hidden_dim=shape.moe_intermediate_size,
         param_init=dict.fromkeys(("w1_EFD", "w2_EDF", "w3_EFD"), INIT["weight"]),
@@ -89,14 +97,14 @@ def feed_forward(layer):
         **sizes,
     )
     shared = shape.shared_expert_intermediate_size
-    # The load is evened out as in torchtitan's own flavors of each model.
-    balance = {"load_balance_coeff": 1e-3} if MODEL == "deepseek_v3" else {"aux_loss_type": "batch_wise"}
+    # A sigmoid router has a bias that evens out the load. A softmax router has only the loss.
+    balance = {"load_balance_coeff": 1e-3} if shape.sigmoid_router else {"aux_loss_type": "batch_wise"}
     return parts.make_moe_config(
         num_experts=shape.num_experts,
         router=router,
         routed_experts=experts,
         shared_experts=parts.make_shared_expert_ffn_config(hidden_dim=shared, **dense) if shared else None,
-        aux_loss_coeff=1e-3,
+        aux_loss_coeff=constants.balance_loss,
         **balance,
         **SP,
     )

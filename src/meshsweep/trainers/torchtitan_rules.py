@@ -7,6 +7,8 @@ from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import ENOUGH_MICRO_BATCHES, EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
+from meshsweep.spec.settings.system import System
+from meshsweep.trainers.hardware import dispatcher_rules, is_amd
 from meshsweep.trainers.torchtitan_version import Version
 
 
@@ -128,6 +130,10 @@ RULES_02 = (
         ),
     ),
     Rule(
+        "torchtitan 0.2's deepep does not pad the experts' tokens, as mxfp8 needs",
+        lambda run: not (run.layout.fp8 == "mxfp8" and run.layout.dispatcher == "deepep"),
+    ),
+    Rule(
         "torchtitan 0.2 cannot compile mxfp8 with tp",
         lambda run: not (run.layout.fp8 == "mxfp8" and run.layout.compile and run.layout.tp > 1),
     ),
@@ -182,6 +188,16 @@ RULES_04 = (
 FITS_TEST_TOKENIZER = Rule(
     "torchtitan's test tokenizer needs a vocabulary of at least 2048", lambda run: run.shape.vocab_size >= 2048
 )
+
+
+def system_rules(system: System, version: Version) -> list[Rule]:
+    """torchtitan asks for compute capability 10 for MXFP8: 0.4 always, and 0.2 in the experts."""
+
+    def has_mxfp8(run: Run) -> bool:
+        return not is_amd(system.gpu_model) or (version == "0.2" and not run.shape.num_experts)
+
+    reason = "torchtitan's mxfp8 needs a Blackwell GPU here"
+    return [*dispatcher_rules(system), Rule(reason, lambda run: run.layout.fp8 != "mxfp8" or has_mxfp8(run))]
 
 
 def as_it_runs(run: Run, version: Version) -> Layout:

@@ -1,15 +1,23 @@
 """The settings that both versions of torchtitan take alike."""
 
+from dataclasses import replace
 from typing import Any
 
 from meshsweep.parse.torchtitan_log import SCHEDULES
 from meshsweep.spec.job import Training
 from meshsweep.spec.layout import Layout
+from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.run import Run
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
 
 TEST_TOKENIZER = "tests/assets/tokenizer"
 TEST_DATA = "tests/assets/c4_test"
+
+
+def timed_constants(run: Run) -> Constants:
+    """With Llama 3's values for those that are not known, which will do for a benchmark."""
+    constants = run.constants
+    return replace(constants, norm_eps=constants.norm_eps or 1e-5, rope_theta=constants.rope_theta or 500000.0)
 
 
 def stage_modules(run: Run, head: str) -> list[list[str]]:

@@ -1,18 +1,26 @@
-"""The files for torchtitan 0.2: a TOML config, and a module with the run's shape."""
+"""The files for torchtitan 0.2: a TOML config, and a module with the run's model."""
 
-import json
+import textwrap
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
 from meshsweep.spec.job import Training
+from meshsweep.spec.models.constants import LATENT_NORM_EPS, Constants
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
 from meshsweep.trainers.options import merged
 from meshsweep.trainers.torchtitan_options import NOT_IN_FP8, TorchtitanOptions, setting
 from meshsweep.trainers.torchtitan_rules import model_name
-from meshsweep.trainers.torchtitan_settings import TEST_DATA, TEST_TOKENIZER, degrees, profiling, stage_modules
+from meshsweep.trainers.torchtitan_settings import (
+    TEST_DATA,
+    TEST_TOKENIZER,
+    degrees,
+    profiling,
+    stage_modules,
+    timed_constants,
+)
 
 CONFIG_FILE = "torchtitan.toml"
 # torchtitan knows a model only as a named flavor, so a module that it imports adds the run's shape as one.
@@ -36,70 +44,135 @@ def unseen(hook):
 FSDPState._pre_forward = unseen(FSDPState._pre_forward)
 FSDPState._post_forward = unseen(FSDPState._post_forward)
 """
+_TIED_AFTER_SHARDING = """
+from torch import nn
+from torchtitan.models.qwen3.infra import parallelize
 
 
-def _sizes(shape: Shape) -> dict[str, Any]:
-    return {"dim": shape.hidden_size, "n_layers": shape.num_hidden_layers, "n_heads": shape.num_attention_heads}
+# FSDP refuses a weight that two of its groups share. torchtitan ties the two again when it initializes them.
+def apply_fsdp_untied(model, *arguments, apply=parallelize.apply_fsdp, **options):
+    if model.output.weight is model.tok_embeddings.weight:
+        model.output.weight = nn.Parameter(model.output.weight.detach().clone())
+    apply(model, *arguments, **options)
 
 
-def _llama3(shape: Shape) -> str:
-    arguments = _sizes(shape) | {
+parallelize.apply_fsdp = apply_fsdp_untied
+"""
+_YARN_AT_EVERY_LENGTH = """
+
+# torchtitan applies YaRN only to sequences beyond the model's first context, and transformers applies it to all.
+class ModelArgs(DeepSeekV3ModelArgs):
+    def update_from_config(self, job_config, **options):
+        super().update_from_config(job_config, **options)
+        self.max_seq_len = max(self.max_seq_len, self.original_seq_len + 1)
+
+"""
+_OWN_EPSILONS = f"""
+
+# torchtitan gives its final norm no epsilon, and transformers gives those within latent attention a fixed one.
+def with_epsilons(self, model_args, build=DeepSeekV3Model.__init__):
+    build(self, model_args)
+    self.norm.eps = model_args.norm_eps
+    for name, module in self.named_modules():
+        if name.endswith((".q_norm", ".kv_norm")):
+            module.eps = {LATENT_NORM_EPS}
+
+
+DeepSeekV3Model.__init__ = with_epsilons
+"""
+
+
+def _common(shape: Shape, constants: Constants) -> dict[str, Any]:
+    sizes = {"dim": shape.hidden_size, "n_layers": shape.num_hidden_layers, "n_heads": shape.num_attention_heads}
+    return sizes | {"vocab_size": shape.vocab_size, "norm_eps": constants.norm_eps, "rope_theta": constants.rope_theta}
+
+
+def _call(function: str, arguments: dict[str, Any], **source: str) -> str:
+    """Python with an argument on each line. Those of `source` are Python already."""
+    values = {name: repr(value) for name, value in arguments.items()} | source
+    lines = textwrap.indent("".join(f"{name}={value},\n" for name, value in values.items()), "    ")
+    return f"{function}(\n{lines})"
+
+
+def _llama3(shape: Shape, constants: Constants) -> str:
+    arguments = _common(shape, constants) | {
         "n_kv_heads": shape.num_key_value_heads,
-        "vocab_size": shape.vocab_size,
         # torchtitan rounds its own feed-forward size up to a multiple of this, so it is made small first.
         "multiple_of": shape.intermediate_size,
         "ffn_dim_multiplier": shape.intermediate_size / (4 * shape.hidden_size),
-        "rope_theta": 500000,
     }
+    # It always scales the frequencies, and a factor of 1 leaves them as they are.
+    scaling: dict[str, Any] = {"scaling_factor": 1.0}
+    if given := constants.rope_scaling:
+        kept = ("low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+        scaling = {"scaling_factor": given.factor} | {name: getattr(given, name) for name in kept}
+    flavor = _call("TransformerModelArgs", arguments, rope_scaling_args=_call("RoPEScalingArgs", scaling))
     return (
-        "from torchtitan.models.llama3 import TransformerModelArgs, llama3_args\n\n"
-        f'llama3_args["meshsweep"] = TransformerModelArgs(**{json.dumps(arguments)})\n'
+        "from torchtitan.models.llama3 import TransformerModelArgs, llama3_args\n"
+        "from torchtitan.models.llama3.model.args import RoPEScalingArgs\n\n"
+        f'llama3_args["meshsweep"] = {flavor}\n'
     )
 
 
-def _with_experts(shape: Shape, arguments_class: str, flavors: str, arguments: dict[str, Any]) -> str:
-    arguments = _sizes(shape) | {"vocab_size": shape.vocab_size} | arguments
-    experts: dict[str, Any] = {}
-    if shape.num_experts:
-        arguments["moe_inter_dim"] = shape.moe_intermediate_size
-        experts = {
-            "num_experts": shape.num_experts,
-            "top_k": shape.num_experts_per_tok,
-            "num_shared_experts": shape.shared_expert_intermediate_size // shape.moe_intermediate_size,
-            "score_func": "sigmoid" if shape.sigmoid_router else "softmax",
-            "route_norm": True,
-            "score_before_experts": False,
-        }
-    return (
-        f"from torchtitan.models.{model_name(shape)} import {arguments_class}, {flavors}\n"
-        "from torchtitan.models.moe import MoEArgs\n\n"
-        f'{flavors}["meshsweep"] = {arguments_class}(**{arguments!r}, moe_args=MoEArgs(**{experts!r}))\n'
-    )
+def _moe_arguments(shape: Shape, constants: Constants) -> str:
+    if not shape.num_experts:
+        return "MoEArgs()"
+    experts = {
+        "num_experts": shape.num_experts,
+        "top_k": shape.num_experts_per_tok,
+        "num_shared_experts": shape.shared_expert_intermediate_size // shape.moe_intermediate_size,
+        "score_func": "sigmoid" if shape.sigmoid_router else "softmax",
+        "route_norm": constants.norm_topk_prob,
+        "route_scale": constants.routed_scaling_factor,
+        "score_before_experts": False,
+    }
+    groups = {"num_expert_groups": constants.n_group, "num_limited_groups": constants.topk_group}
+    return _call("MoEArgs", experts | (groups if constants.has_groups else {}))
 
 
-def _qwen3(shape: Shape) -> str:
-    arguments = {
+def _qwen3(shape: Shape, constants: Constants) -> str:
+    arguments = _common(shape, constants) | {
         "n_kv_heads": shape.num_key_value_heads,
         "head_dim": shape.head_dim,
         "hidden_dim": shape.intermediate_size,
         "qk_norm": shape.qk_norm,
         "enable_weight_tying": shape.tie_word_embeddings,
         "moe_enabled": bool(shape.num_experts),
+        **({"moe_inter_dim": shape.moe_intermediate_size} if shape.num_experts else {}),
     }
-    return _with_experts(shape, "Qwen3ModelArgs", "qwen3_args", arguments)
+    return (
+        "from torchtitan.models.moe import MoEArgs\n"
+        "from torchtitan.models.qwen3 import Qwen3ModelArgs, qwen3_args\n\n"
+        f'qwen3_args["meshsweep"] = {_call("Qwen3ModelArgs", arguments, moe_args=_moe_arguments(shape, constants))}\n'
+    )
 
 
-def _deepseek_v3(shape: Shape) -> str:
+def _deepseek_v3(shape: Shape, constants: Constants) -> str:
     latent = ("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
-    arguments = {name: getattr(shape, name) for name in latent} | {
+    arguments = _common(shape, constants) | {
+        **{name: getattr(shape, name) for name in latent},
         "inter_dim": shape.intermediate_size,
         "n_dense_layers": shape.num_dense_layers if shape.num_experts else shape.num_hidden_layers,
+        **({"moe_inter_dim": shape.moe_intermediate_size} if shape.num_experts else {}),
+        "rope_factor": 1.0,
     }
-    return _with_experts(shape, "DeepSeekV3ModelArgs", "deepseekv3_args", arguments)
+    if yarn := constants.rope_scaling:
+        arguments |= {"rope_factor": yarn.factor, "original_seq_len": yarn.original_max_position_embeddings}
+        arguments |= {"beta_fast": yarn.beta_fast, "beta_slow": yarn.beta_slow, "mscale": yarn.mscale_all_dim}
+    name = "ModelArgs" if yarn else "DeepSeekV3ModelArgs"
+    return (
+        "from torchtitan.models.deepseek_v3 import DeepSeekV3Model, DeepSeekV3ModelArgs, deepseekv3_args\n"
+        "from torchtitan.models.moe import MoEArgs\n"
+        f"{_YARN_AT_EVERY_LENGTH if yarn else ''}\n"
+        f'deepseekv3_args["meshsweep"] = {_call(name, arguments, moe_args=_moe_arguments(shape, constants))}\n'
+        f"{_OWN_EPSILONS}"
+    )
 
 
-def flavor_module(run: Run) -> str:
-    flavor = {"llama3": _llama3, "qwen3": _qwen3, "deepseek_v3": _deepseek_v3}[model_name(run.shape)](run.shape)
+def flavor_module(run: Run, constants: Constants) -> str:
+    build = {"llama3": _llama3, "qwen3": _qwen3, "deepseek_v3": _deepseek_v3}[model_name(run.shape)]
+    flavor = build(run.shape, constants)
+    flavor += _TIED_AFTER_SHARDING if run.shape.tie_word_embeddings else ""
     if run.layout.ep > 1 and run.layout.recompute == "selective":
         flavor += _FSDP_HIDDEN_FROM_RECOMPUTATION
     # Training ignores `context_parallel_rotate_method`, and would gather all keys and values instead of a ring.
@@ -189,4 +262,5 @@ def of_run(training: Training) -> dict[str, Any]:
 
 def toml_files(training: Training, options: TorchtitanOptions) -> dict[str, str]:
     config = merged(with_defaults(training, options), of_run(training), fp8_settings(training.run, options.base_config))
-    return {CONFIG_FILE: tomli_w.dumps(config), f"{FLAVOR_MODULE}.py": flavor_module(training.run)}
+    flavor = flavor_module(training.run, timed_constants(training.run))
+    return {CONFIG_FILE: tomli_w.dumps(config), f"{FLAVOR_MODULE}.py": flavor}

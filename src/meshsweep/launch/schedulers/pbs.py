@@ -21,6 +21,7 @@ from meshsweep.launch.script import TOKEN_VARIABLE, Script
 from meshsweep.launch.site import Request, Site
 from meshsweep.results.attempt import Attempt
 from meshsweep.results.judge import Ending
+from meshsweep.spec.settings.values import split_options
 
 BATCH_FILE = "bench.pbs"
 
@@ -60,7 +61,12 @@ class Pbs(Backend):
             *("-j oe", f"-o {shlex.quote(str(script.folder.absolute() / SPOOL_FILE))}", "-r n", "-V"),
         ]
         options = with_site_options(options, cluster.submit_options, cluster.omit_options, request)
-        mpiexec = ["mpiexec", "-n", str(request.nnodes), *with_site_options([], cluster.launch_options, (), request)]
+        mpiexec = [
+            "mpiexec",
+            "-n",
+            str(request.nnodes),
+            *with_site_options([], split_options(cluster.launch_options), (), request),
+        ]
         return {BATCH_FILE: script.text([f"#PBS {option}" for option in options], mpiexec)}
 
     def submit(self, script: Script, request: Request, token: str) -> str:

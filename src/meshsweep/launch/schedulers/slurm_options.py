@@ -7,6 +7,7 @@ from meshsweep.launch.schedulers.options import names_in, with_site_options
 from meshsweep.launch.site import Request
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.validation import validate
+from meshsweep.spec.settings.values import split_options
 
 # Where a variable is not named as its option is.
 _OPTION_OF_VARIABLE = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem"}
@@ -46,6 +47,7 @@ def gres_of(cluster: Cluster, gpus: int) -> str:
 def sbatch_options(cluster: Cluster, request: Request, first: Iterable[str] = ()) -> list[str]:
     wanted = {
         "nodes": request.nnodes,
+        "segment": request.segment,
         "ntasks-per-node": 1,
         "cpus-per-task": request.cpus,
         "gres": request.gpus and gres_of(cluster, request.gpus),
@@ -71,4 +73,4 @@ def srun(cluster: Cluster, request: Request, *options: str) -> list[str]:
     counts = [f"--nodes={request.nnodes}", f"--ntasks={request.nnodes}", "--ntasks-per-node=1", cpus]
     # With --wait, a node that ends well would start the clock for the others. A node that fails waits for them itself.
     ours = [*counts, "--export=ALL", "--kill-on-bad-exit=1", "--wait=0", *options]
-    return ["srun", *with_site_options(ours, cluster.launch_options, cluster.omit_options, request)]
+    return ["srun", *with_site_options(ours, split_options(cluster.launch_options), cluster.omit_options, request)]

@@ -36,6 +36,9 @@ class Family:
     # What such a file, or a preset, has beyond its shape.
     left_out_of: Callable[[Mapping[str, Any]], list[str]] = lambda config: []
     left_out_of_presets: Mapping[str, list[str]] = field(default_factory=dict)
+    # The fields of `Constants` in such a file, and those of the presets that stand for a model and not only a shape.
+    constants_in: Callable[[Mapping[str, Any]], dict[str, Any]] = lambda config: {}
+    constants_of_presets: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
 
 
 def image_tokens(shape: Shape) -> int:

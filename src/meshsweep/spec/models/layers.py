@@ -31,17 +31,12 @@ Projections = Mapping[str, Projection]
 
 @functools.lru_cache(maxsize=4096)
 def layer_kinds(shape: Shape) -> tuple[LayerKind, ...]:
-    """One for each layer. Layers that see every position are spread evenly among the windowed ones, and end them."""
-    layers = shape.num_hidden_layers
-    unwindowed = layers - (shape.sliding_window_layers or layers)
-
-    def kind_of(index: int) -> LayerKind:
-        sees_all = (index + 1) * unwindowed // layers > index * unwindowed // layers
-        return LayerKind(
-            0 if sees_all else shape.sliding_window, shape.num_experts > 0 and index >= shape.num_dense_layers
-        )
-
-    return (*map(kind_of, range(layers)), *[LayerKind(is_decoder=True)] * shape.num_decoder_layers)
+    """One for each layer, in the order that the shape alone gives them."""
+    kinds = (
+        LayerKind(shape.sliding_window * shape.is_windowed(index), shape.has_experts(index))
+        for index in range(shape.num_hidden_layers)
+    )
+    return (*kinds, *[LayerKind(is_decoder=True)] * shape.num_decoder_layers)
 
 
 def kind_counts(shape: Shape) -> Counter[LayerKind]:

@@ -1,7 +1,7 @@
 """Hugging Face configs of the Llama family. A key that a file leaves out has its model type's default."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,12 +32,14 @@ def _listed(config: Config, key: str) -> list[Any]:
 
 def _window(config: Config, has_window: Callable[[int], object] | None = None) -> dict[str, Any]:
     """Without `has_window` all layers have it. With it, the file's `layer_types` win."""
-    count = layers = _count(config, "num_hidden_layers")
-    if has_window:
-        types = _listed(config, "layer_types")
-        count = types.count("sliding_attention") if types else sum(bool(has_window(index)) for index in range(layers))
-    is_on = config.get("use_sliding_window", True) and config.get("sliding_window") and count
-    return {"sliding_window": config["sliding_window"], "sliding_window_layers": count} if is_on else {}
+    layers = list(range(_count(config, "num_hidden_layers")))
+    if has_window and (types := _listed(config, "layer_types")):
+        layers = [index for index, kind in enumerate(types) if kind == "sliding_attention"]
+    elif has_window:
+        layers = [index for index in layers if has_window(index)]
+    if not (config.get("use_sliding_window", True) and config.get("sliding_window") and layers):
+        return {}
+    return {"sliding_window": config["sliding_window"], "sliding_window_layers": len(layers), "windowed_layers": layers}
 
 
 def _attention_bias(config: Config) -> dict[str, Any]:
@@ -48,15 +50,15 @@ def _biases(config: Config) -> dict[str, Any]:
     return _attention_bias(config) | {"mlp_bias": config.get("mlp_bias")}
 
 
-def _experts(config: Config, dense_layers: int = 0, **columns: Any) -> dict[str, Any]:
+def _experts(config: Config, dense_layers: Sequence[int] = (), **columns: Any) -> dict[str, Any]:
     """A file's own word for their number wins over the default's."""
     count = next((config[key] for key in EXPERT_COUNTS if key in config), config["experts"])
-    if not count or dense_layers >= _count(config, "num_hidden_layers"):
+    if not count or len(dense_layers) >= _count(config, "num_hidden_layers"):
         return {}
     if not config.get("num_experts_per_tok"):
         raise ValueError("num_experts_per_tok is missing, and this model type has no default for it")
     routed = {"num_experts": count, "num_experts_per_tok": config["num_experts_per_tok"]}
-    return routed | {"num_dense_layers": dense_layers or None} | columns
+    return routed | {"num_dense_layers": len(dense_layers) or None, "dense_layers": list(dense_layers)} | columns
 
 
 def _qwen_window(config: Config) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def _qwen_window(config: Config) -> dict[str, Any]:
 
 def _qwen_experts(config: Config, **columns: Any) -> dict[str, Any]:
     step, listed = _count(config, "decoder_sparse_step") or 1, _listed(config, "mlp_only_layers")
-    dense = sum(index in listed or bool((index + 1) % step) for index in range(_count(config, "num_hidden_layers")))
+    dense = [index for index in range(_count(config, "num_hidden_layers")) if index in listed or (index + 1) % step]
     return _experts(config, dense, moe_intermediate_size=config["moe_intermediate_size"], **columns)
 
 
@@ -81,18 +83,22 @@ def _gemma(config: Config) -> dict[str, Any]:
     return _attention_bias(config) | _window(config, lambda index: (index + 1) % period) | {"post_norms": True}
 
 
+def layers_without_rope(config: Config) -> list[int]:
+    """In SmolLM3's list `no_rope_layers`, a 1 marks a layer that does have rotary positions."""
+    layers, period = _count(config, "num_hidden_layers"), _count(config, "no_rope_layer_interval") or 1
+    has_rope = _listed(config, "no_rope_layers") or [(index + 1) % period for index in range(layers)]
+    return [index for index, flag in enumerate(has_rope[:layers]) if not flag]
+
+
 def _smollm3(config: Config) -> dict[str, Any]:
     """Only its layers without rotary positions may have a window."""
-    has_rope, period = _listed(config, "no_rope_layers"), _count(config, "no_rope_layer_interval") or 1
-    return _biases(config) | _window(
-        config, lambda index: not all(has_rope[index : index + 1]) if has_rope else (index + 1) % period == 0
-    )
+    return _biases(config) | _window(config, set(layers_without_rope(config)).__contains__)
 
 
 def _deepseek(config: Config, **columns: Any) -> dict[str, Any]:
     width = _count(config, "moe_intermediate_size")
     columns |= {"shared_expert_intermediate_size": _count(config, "n_shared_experts") * width or None}
-    experts = _experts(config, _count(config, "first_k_dense_replace"), moe_intermediate_size=width, **columns)
+    experts = _experts(config, range(_count(config, "first_k_dense_replace")), moe_intermediate_size=width, **columns)
     if config.get("mlp_bias"):
         raise ValueError("mlp_bias is not supported for this model type; give a shape to time the model without it")
     return experts | _attention_bias(config) | {key: config[key] or None for key in _LATENT}
@@ -106,7 +112,7 @@ def _gpt_oss(config: Config) -> dict[str, Any]:
 @dataclass(frozen=True)
 class _ModelType:
     sizes: tuple[int | None, ...]  # the defaults of `_SIZES`; None follows from the others
-    columns: Callable[[Config], dict[str, Any]]  # those besides the sizes
+    columns: Callable[[Config], dict[str, Any]]  # those besides the sizes, and the lists of layers that they count
     defaults: Config = field(default_factory=dict)
 
 
@@ -185,14 +191,14 @@ MODEL_TYPES = {
 MULTIMODAL_TYPES = {"gemma3": "gemma3_text"}
 
 
-def _with_defaults(config: Config) -> dict[str, Any]:
+def with_defaults(config: Config) -> dict[str, Any]:
     name = config.get("model_type", "llama")
     if name in MULTIMODAL_TYPES:
         if not isinstance(inner := config.get("text_config") or {}, Mapping):
             raise ValueError("text_config must be a mapping")
         # The output head belongs to the outer model.
         inner = {**inner, "tie_word_embeddings": config.get("tie_word_embeddings", True)}
-        return _with_defaults({**inner, "model_type": MULTIMODAL_TYPES[name]})
+        return with_defaults({**inner, "model_type": MULTIMODAL_TYPES[name]})
     kind = MODEL_TYPES[name]
     return {"model_type": name, **dict(zip(_SIZES, kind.sizes, strict=False)), **kind.defaults, **config}
 
@@ -200,7 +206,7 @@ def _with_defaults(config: Config) -> dict[str, Any]:
 def columns_in(config: Config) -> dict[str, Any]:
     if "model_type" not in config and (missing := [key for key in _SIZES[:5] if key not in config]):
         raise ValueError(f"model_type and {missing[0]} are missing; is this a model's config.json?")
-    config = _with_defaults(config)
+    config = with_defaults(config)
     kind = MODEL_TYPES[config["model_type"]]
     if "experts" not in kind.defaults:
         refuse(config, *EXPERT_COUNTS, "num_experts_per_tok", "moe_intermediate_size")
@@ -211,13 +217,10 @@ def columns_in(config: Config) -> dict[str, Any]:
 
 
 def left_out_of(config: Config) -> list[str]:
-    text = _with_defaults(config)
+    text = with_defaults(config)
     parts = {
         "the vision tower": config.get("model_type") in MULTIMODAL_TYPES,
         "multi-token prediction": text.get("num_nextn_predict_layers"),
         "soft-capping": text.get("attn_logit_softcapping") or text.get("final_logit_softcapping"),
-        "the limit on a token's groups of experts": text.get("topk_group") != text.get("n_group"),
-        "the place of its dense layers, which are taken to come first": text.get("mlp_only_layers")
-        or text.get("decoder_sparse_step", 1) != 1,
     }
     return [name for name, is_there in parts.items() if is_there]

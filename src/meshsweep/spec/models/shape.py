@@ -115,6 +115,15 @@ class Shape:
             # Every head gets its own keys and values from the latent, and its norms stand for QK-norm.
             self._set(head_dim=self.qk_nope_head_dim + self.qk_rope_head_dim, num_key_value_heads=0, qk_norm=False)
 
+    def is_windowed(self, layer: int) -> bool:
+        """Layers that see every position are spread evenly among the windowed ones, and end them."""
+        layers = self.num_hidden_layers
+        unwindowed = layers - (self.sliding_window_layers or layers)
+        return self.sliding_window > 0 and (layer + 1) * unwindowed // layers == layer * unwindowed // layers
+
+    def has_experts(self, layer: int) -> bool:
+        return self.num_experts > 0 and layer >= self.num_dense_layers
+
     @property
     def rotary_dim(self) -> int:
         return self.qk_rope_head_dim or self.head_dim

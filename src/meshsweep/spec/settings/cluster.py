@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
 from meshsweep.spec.job import is_secret
 from meshsweep.spec.settings.validation import ExistingPath, KeyProblem, Section, shown
-from meshsweep.spec.settings.values import Count, Index, Positive, Several
+from meshsweep.spec.settings.values import Count, Index, Positive, Several, split_options
 
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 _WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?) *(|m|min|h|d)")
@@ -111,6 +111,12 @@ class Cluster(Section):
     """A job counts as hung when its first step has not ended after this long."""
     hang_timeout_s: Positive = 600
     """A job counts as hung when no later step has ended for this long."""
+
+    @field_validator("launch_options")
+    @classmethod
+    def _can_be_split(cls, options: tuple[str, ...]) -> tuple[str, ...]:
+        split_options(options)
+        return options
 
     @field_validator("env")
     @classmethod

@@ -21,7 +21,7 @@ from meshsweep.spec.job import Data, Training
 from meshsweep.spec.layout import AXES, FREE_AXES, Axis
 from meshsweep.spec.models.families import FAMILIES, columns_of
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Dtype
-from meshsweep.spec.records import from_plain
+from meshsweep.spec.records import from_plain, off_default
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.model_source import InlineModel, Model, find_model
 from meshsweep.spec.settings.strategies import Budget, GivenBudget, GivenLongest
@@ -58,9 +58,8 @@ def _parse_limit(given: Any) -> str:
 
 def _model_as_typed(model: Model) -> dict[str, Any]:
     columns = {column: getattr(model.shape, column) for column in columns_of(model.shape.family)}
-    return {"name": model.name or None} | {
-        column: value for column, value in columns.items() if value or (value is False and column not in LLAMA_OPTIONS)
-    }
+    shape = {name: value for name, value in columns.items() if value or (value is False and name not in LLAMA_OPTIONS)}
+    return {"name": model.name or None} | shape | off_default(model.constants)
 
 
 ModelChoice = Annotated[
@@ -174,9 +173,16 @@ def _config_key(axis: Axis) -> tuple[Any, Any]:
     return counts_or_all(axis.default), Field(Counts((axis.default,)), description=axis.meaning)
 
 
+def _one_value(axis: Axis) -> tuple[Any, None]:
+    kind = axis.annotation if axis.kind is not int else Count if axis.default else Index
+    return kind | None, None
+
+
 if TYPE_CHECKING:
     _WithAxes = _Workload
+    OneLayout = Section
 else:
+    OneLayout = create_model("OneLayout", __base__=Section, **{name: _one_value(AXES[name]) for name in AXES})
     _WithAxes = create_model("_WithAxes", __base__=_Workload, **{name: _config_key(AXES[name]) for name in AXES})
 
 
@@ -223,9 +229,11 @@ class Experiment(_WithAxes):
     """Compares each layout's losses and gradient norms with a reference's. `layers` also finds the first to differ."""
 
     all_axes: bool = False
-    """Makes every axis that is not given `all`, but for `fp8` and `routing`. The runs are then a `shortlist`."""
+    """Makes every axis that is not given `all`, but `fp8`, `grad_dtype` and `routing`. It runs a `shortlist`."""
     shortlist: Annotated[Count, Field(le=2000)] = SHORTLIST
     """With `all_axes`: how many layouts are kept for each model and GPU count, of those predicted fastest."""
+    first_layouts: Several[OneLayout] = ()
+    """With `all_axes`: layouts to run first, each a mapping of axes that includes `dp` and the batch's two."""
 
     def given(self, axis: str) -> Any:
         """The `Counts` of a numeric axis or the choices of another, or None where planning chooses them."""
@@ -320,6 +328,8 @@ class Experiment(_WithAxes):
             raise KeyProblem(
                 "verify", f"{self.trainer} starts each layout from other weights, so they cannot be compared"
             )
+        if any((layout.model_dump()["zero_stage"] or 0) > 3 for layout in self.first_layouts):
+            raise KeyProblem("first_layouts", "expected a zero_stage from 0 to 3")
         self._check_strategy([family.reads_images for family in families])
         untimed = self._warmup_steps + self._profiled_steps
         if self.steps <= untimed:
@@ -334,6 +344,7 @@ class Experiment(_WithAxes):
             "longest": (axis == "image_size" and not all(reads_images) and "only a model of images has an image_size")
             or (axis == "seq_len" and any(reads_images) and "a ViT's sequence follows from its image; use image_size"),
             "shortlist": self.shortlist != SHORTLIST and not self.all_axes and "needs all_axes: true",
+            "first_layouts": self.first_layouts and not self.all_axes and "needs all_axes: true",
             "all_axes": bool(axis) and self.all_axes and "longest is given too; keep one of them",
             "deadline_days": self.deadline_days and not self.train_tokens and "needs train_tokens",
             "dry_run": self.dry_run is True and self.trainer != "native" and "only the built-in trainer can do this",

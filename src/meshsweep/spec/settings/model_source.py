@@ -1,17 +1,20 @@
-"""Finding a model's shape: in a preset, a Hugging Face config, or the config itself."""
+"""Finding a model's shape and constants: in a preset, a Hugging Face config, or the config itself."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from meshsweep.errors import InputError, suggestion
 from meshsweep.spec.models.anatomy import refuse
+from meshsweep.spec.models.constants import UNKNOWN, Constants
 from meshsweep.spec.models.families import FAMILIES, PRESETS, columns_of, make_shape
 from meshsweep.spec.models.llama_configs import EXPERT_COUNTS
 from meshsweep.spec.models.shape import Pooling, Positions, Shape
+from meshsweep.spec.records import from_plain
+from meshsweep.spec.settings.constants import ModelConstants
 from meshsweep.spec.settings.validation import Section, shown, validate
 from meshsweep.spec.settings.values import Count, Index
 from meshsweep.text import read_text
@@ -24,8 +27,8 @@ _OTHER_LAYERS = {
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 
-class InlineModel(Section):
-    """A model given by its shape. It may also hold the experiment's `seq_len`, `decoder_seq_len` and `dtype`."""
+class ModelShape(Section):
+    """A model given by its shape. It may also hold its constants, and `seq_len`, `decoder_seq_len` and `dtype`."""
 
     name: str | None = None
     """The `model` column. By default, the experiment's name."""
@@ -113,11 +116,16 @@ class InlineModel(Section):
     """DeepSeek-V3's scores for experts, in place of a softmax."""
 
 
+class InlineModel(ModelConstants, ModelShape):
+    """A model given by its shape and its constants."""
+
+
 @dataclass(frozen=True)
 class Model:
     name: str  # empty where the experiment's name stands in
     shape: Shape
     left_out: tuple[str, ...] = field(default=(), compare=False)  # what its source has beyond the shape
+    constants: Constants = UNKNOWN
 
 
 def find_model(given: Any, folder: Path) -> Model:
@@ -128,7 +136,9 @@ def find_model(given: Any, folder: Path) -> Model:
         raise InputError(f"expected a preset, a config.json, a hub id or a shape, not {shown(given)}")
     for name, shape in PRESETS.items():
         if name.lower() == given.lower():
-            return Model(name, shape, tuple(FAMILIES[shape.family].left_out_of_presets.get(name, ())))
+            family = FAMILIES[shape.family]
+            constants = _constants_of(family.constants_of_presets.get(name, {}), shape)
+            return Model(name, shape, tuple(family.left_out_of_presets.get(name, ())), constants)
     for path in (Path(given).expanduser(), folder / given):
         file = path / "config.json" if path.is_dir() else path
         if file.is_file():
@@ -141,14 +151,29 @@ def find_model(given: Any, folder: Path) -> Model:
     raise InputError(f"{given} is no preset, file or hub id (owner/name); {suggestion(given, PRESETS)}")
 
 
+def _constants_of(values: Mapping[str, Any], shape: Shape) -> Constants:
+    return from_plain(Constants, values).settled_for(shape)
+
+
+def _inherited_constants(base: Model, shape: Shape) -> dict[str, Any]:
+    """The base's lists of layers hold only while the shape still has those layers."""
+    values, layers = asdict(base.constants), base.shape.num_hidden_layers
+    counted_by = {"windowed_layers": "sliding_window_layers", "dense_layers": "num_dense_layers"}
+    for name, count in counted_by.items():
+        if (shape.num_hidden_layers, getattr(shape, count)) != (layers, getattr(base.shape, count)):
+            del values[name]
+    if listed := set(base.constants.layers_without_rope):
+        values["layers_without_rope"] = [index for index in range(shape.num_hidden_layers) if index % layers in listed]
+    return values
+
+
 def _from_shape(given: Mapping[str, Any], folder: Path) -> Model:
     inline = validate(InlineModel, given)
-    values = inline.model_dump(exclude_none=True, exclude={"name", "base"})
-    below = {}
-    left_out: tuple[str, ...] = ()
-    if inline.base:
-        found = find_model(inline.base, folder)
-        base, left_out = found.shape, found.left_out
+    values = inline.model_dump(exclude_none=True, exclude={"name", "base", *ModelConstants.model_fields})
+    constants = inline.model_dump(exclude_none=True, include=set(ModelConstants.model_fields))
+    below, found = {}, find_model(inline.base, folder) if inline.base else None
+    if found:
+        base = found.shape
         below = {column: getattr(base, column) for column in columns_of(base.family)}
         # What the base only derived follows the new values.
         if base.head_dim * base.num_attention_heads == base.hidden_size:
@@ -161,6 +186,7 @@ def _from_shape(given: Mapping[str, Any], folder: Path) -> Model:
             below["sliding_window_layers"] = -(-layers * base.sliding_window_layers // base.num_hidden_layers)
     try:
         shape = make_shape(below | values)
+        settled = _constants_of((_inherited_constants(found, shape) if found else {}) | constants, shape)
     except ValueError as error:
         raise InputError(str(error)) from None
     if foreign := [key for key in values if key not in columns_of(shape.family)]:
@@ -169,7 +195,7 @@ def _from_shape(given: Mapping[str, Any], folder: Path) -> Model:
         shape.tie_word_embeddings or not (shape.image_size and shape.patch_size)
     ):
         raise InputError("a model of images needs image_size and patch_size, and has no embeddings to tie")
-    return Model(inline.name or "", shape, left_out)
+    return Model(inline.name or "", shape, found.left_out if found else (), settled)
 
 
 def _layers_without_attention(config: Mapping[str, Any]) -> str:
@@ -196,7 +222,9 @@ def _from_hugging_face(name: str, path: Path) -> Model:
             refuse(config, *EXPERT_COUNTS)
         values = FAMILIES[family].from_hugging_face(config)
         columns = {column: values.get(column) for column in columns_of(family)}
-        model = _from_shape(columns | {"name": name, "family": family}, path.parent)
+        model = _from_shape(
+            columns | FAMILIES[family].constants_in(config) | {"name": name, "family": family}, path.parent
+        )
         return replace(model, left_out=tuple(FAMILIES[family].left_out_of(config)))
     except (InputError, ValueError) as error:
         raise InputError(f"{path}: {error}") from None

@@ -39,7 +39,7 @@ class System(Section):
     gpus_per_node: Count | None = None
     """On `cpu`, ranks a node. By default, what the machine or the partition has."""
     memory_gib: Positive | None = None
-    """Memory of one device. On `cpu` it is enforced, so that running out can be rehearsed."""
+    """Memory of one device, as torch reports it. On `cpu` it is enforced, so that running out can be rehearsed."""
     threads_per_rank: Count = 1
     """Cores that one `cpu` rank computes with."""
     peak_tflops: Annotated[dict[Precision, Positive], BeforeValidator(_for_every_dtype)] = Field(default_factory=dict)
@@ -77,6 +77,21 @@ class System(Section):
     def near_gpus(self) -> int | None:
         """Those that share the fast network."""
         return self.fast_domain or self.gpus_per_node
+
+    @property
+    def has_racks(self) -> bool:
+        """Whether the fast network spans several nodes, as NVLink does in an NVL72 rack."""
+        return bool(self.gpus_per_node and self.fast_domain and self.fast_domain > self.gpus_per_node)
+
+    def segment_for(self, nnodes: int) -> int:
+        """The nodes that a job asks for in each rack: the most that divide it evenly. 0 where it need not ask."""
+        if not (self.has_racks and self.fast_domain and self.gpus_per_node) or nnodes == 1:
+            return 0
+        return next(size for size in range(self.fast_domain // self.gpus_per_node, 0, -1) if nnodes % size == 0)
+
+    def domain_for(self, gpus: int) -> int | None:
+        """The GPUs that share the fast network in a job of this size, once it is placed in its segments."""
+        return self.segment_for(self.nodes_for(gpus)) * (self.gpus_per_node or 0) or self.near_gpus
 
     def nodes_for(self, gpus: int) -> int:
         return -(-gpus // (self.gpus_per_node or gpus))

@@ -1,8 +1,9 @@
 """The ways to write a config value that is swept: one value, a list, a range or `all`."""
 
 import re
+import shlex
 import typing
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Annotated, Any, TypeVar
@@ -141,6 +142,21 @@ def _as_filled_list(given: Any) -> Any:
     if given in ([], ()):
         raise ValueError("the list is empty; give a value or leave the key out")
     return _as_list(given)
+
+
+def split_options(items: Iterable[str]) -> list[str]:
+    """The words of a command line. An item that holds an option with its value, or several, is split as a shell would.
+
+    Any other item is one word, spaces and all: a value such as `/my data`, or `--path=/my data`.
+    """
+    words = []
+    for item in items:
+        is_several = re.match(r"\s*-[^\s=]*\s|\s*-.*\s--?[A-Za-z]", item, re.DOTALL)
+        try:
+            words += shlex.split(item.replace("\\\n", " ")) if is_several else [item]
+        except ValueError:
+            raise ValueError(f"{shown(item)} has a quote that is not closed") from None
+    return words
 
 
 T = TypeVar("T")

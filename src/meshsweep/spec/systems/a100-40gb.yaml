@@ -4,7 +4,7 @@ device: cuda
 gpu_model: A100
 generation: ampere
 gpus_per_node: 8 # DGX A100
-memory_gib: 40
+memory_gib: 39.4 # the total capacity in torch's out-of-memory messages
 peak_tflops: {bf16: 312, fp16: 312, fp32: 19.5} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 1555
 fast_link_gbs: 300 # half of 600 GB/s of NVLink, which counts both directions

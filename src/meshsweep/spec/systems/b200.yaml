@@ -4,7 +4,7 @@ device: cuda
 gpu_model: B200
 generation: blackwell
 gpus_per_node: 8 # DGX B200
-memory_gib: 179 # 180 GB on the datasheet, of which the driver shows this much
+memory_gib: 178.35 # the total capacity in torch's out-of-memory messages
 # fp8: NVIDIA's ai-dynamo/aiconfigurator, systems/b200_sxm.yaml
 peak_tflops: {bf16: 2250, fp16: 2250, fp32: 75, fp8: 4500} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 7700

@@ -4,7 +4,7 @@ device: cuda
 gpu_model: B300
 generation: blackwell-ultra
 gpus_per_node: 8
-memory_gib: 268 # the driver shows 275,040 MiB
+memory_gib: 267.69 # the total capacity in torch's out-of-memory messages
 # fp32: glennklockwood.com/garden/processors/B300
 peak_tflops: {bf16: 2250, fp16: 2250, fp32: 75, fp8: 4500} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 7750

@@ -4,7 +4,7 @@ device: cuda
 gpu_model: GB200
 generation: blackwell
 gpus_per_node: 4 # DGX GB200 user guide: a compute tray
-memory_gib: 185 # the driver shows 189,471 MiB
+memory_gib: 184.31 # the total capacity in torch's out-of-memory messages
 # fp32: half of a two-GPU superchip's 160, from hmc-tech.com/gpu/nvidia-gb200-vs-nvidia-h100-sxm
 peak_tflops: {bf16: 2500, fp16: 2500, fp32: 80, fp8: 5000} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 8000

@@ -4,7 +4,7 @@ device: cuda
 gpu_model: GB300
 generation: blackwell-ultra
 gpus_per_node: 4 # a compute tray
-memory_gib: 277 # the driver shows 284,208 MiB
+memory_gib: 276.5 # the total capacity in torch's out-of-memory messages
 # fp32: verda.com/blog/gb300-nvl72-architecture
 peak_tflops: {bf16: 2500, fp16: 2500, fp32: 80, fp8: 5000} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 8000

@@ -4,7 +4,7 @@ device: cuda
 gpu_model: GH200
 generation: grace-hopper
 gpus_per_node: 4 # four-way HPE Cray EX nodes
-memory_gib: 95 # 96 GB on the datasheet, of which the driver shows this much
+memory_gib: 94.5 # the total capacity in torch's out-of-memory messages
 # fp8: as h100-sxm, whose other peaks it shares
 peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67, fp8: 1978.9} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 4000

@@ -4,7 +4,7 @@ device: cuda
 gpu_model: H100 80GB HBM3
 generation: hopper
 gpus_per_node: 8 # DGX H100
-memory_gib: 80
+memory_gib: 79.15 # the total capacity in torch's out-of-memory messages
 # fp8: glennklockwood.com/garden/processors/h100
 peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67, fp8: 1978.9} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 3350

@@ -4,7 +4,7 @@ device: cuda
 gpu_model: H200
 generation: hopper
 gpus_per_node: 8 # DGX H200
-memory_gib: 140 # 141 GB on the datasheet, of which the driver shows this much
+memory_gib: 139.8 # the total capacity in torch's out-of-memory messages
 # fp8: as h100-sxm; NVIDIA's ai-dynamo/aiconfigurator, systems/h200_sxm.yaml, has 1978
 peak_tflops: {bf16: 989.4, fp16: 989.4, fp32: 67, fp8: 1978.9} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 4800

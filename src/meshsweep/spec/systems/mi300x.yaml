@@ -3,7 +3,7 @@ format_version: 1
 device: cuda
 gpu_model: MI300X
 gpus_per_node: 8 # AMD's eight-GPU platform
-memory_gib: 192
+memory_gib: 191.98 # the total capacity in torch's out-of-memory messages
 # fp8: ROCm documentation, "AMD Instinct MI300 series microarchitecture"
 peak_tflops: {bf16: 1307.4, fp16: 1307.4, fp32: 163.4, fp8: 2614.9} # dense, without sparsity; fp32 without TF32
 memory_bandwidth_gbs: 5300

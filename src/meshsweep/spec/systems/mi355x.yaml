@@ -3,7 +3,7 @@ format_version: 1
 device: cuda
 gpu_model: MI355X
 gpus_per_node: 8
-memory_gib: 288
+memory_gib: 287.98 # the total capacity in torch's out-of-memory messages
 # bf16 and fp16: torchtitan's get_peak_flops. fp8: AMD's ISSCC talk, as world-today-news.com reports it.
 # fp32: svethardware.cz's report of the launch.
 peak_tflops: {bf16: 2500, fp16: 2500, fp32: 157.3, fp8: 5000} # dense, without sparsity; fp32 without TF32

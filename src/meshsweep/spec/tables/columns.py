@@ -102,13 +102,16 @@ PREDICTION: dict[str, type] = {
     "predicted_mfu": float,
     "predicted_fit_chance": float,
     "predicted_system": str,
+    "predicted_mfu_causal": float,
+    "predicted_natural_slowdown": float,
+    "predicted_natural_fit_chance": float,
 }
-PLANNED = IDENTITY | SHAPE | LAYOUT | {"parameters": int, "active_parameters": int}
+PLANNED = IDENTITY | SHAPE | LAYOUT | {"parameters": int, "active_parameters": int, "constants": str}
 COLUMNS = PLANNED | RESULT | PREDICTION | {"format_version": int}
 
 # What fits on a terminal.
 BRIEF_PLAN = ("experiment", "model", "seq_len", "global_batch_size", "gpus", "dp", "tp", "pp", "run_name")
-BRIEF_RESULT = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "status", "tok/s/gpu", "mfu")
+BRIEF_RESULT = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "status", "tok/s/gpu", "mfu_causal")
 
 # What runs must share to compete. The trainer is not among them, so that trainers can be compared.
 CONTEST = ("experiment", "system", "model", *SHAPE, "global_batch_size", "gpus")

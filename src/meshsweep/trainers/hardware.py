@@ -1,0 +1,85 @@
+"""What the libraries below the trainers need of the GPUs and of their network."""
+
+import re
+from collections.abc import Callable, Mapping
+
+from meshsweep.spec.rules import Rule
+from meshsweep.spec.run import Run
+from meshsweep.spec.settings.system import System
+
+_AMD = re.compile(r"(?<![^\W_])(MI\d{2,3}\w?|Instinct|Radeon)(?![^\W_])", re.IGNORECASE)
+_BEFORE_BLACKWELL = re.compile(r"\b(?:G?H[128]00|H20|L40?S?)\b")
+_AMD_BEFORE_MXFP8 = re.compile(r"\bMI3[02]\d\w?\b")
+# Multicast takes an NVSwitch of Hopper's generation or later. Four-way GH200 nodes have no switch.
+_WITHOUT_MULTICAST = re.compile(r"\b(?:[AV]100|A800|A[346]0+|L40?S?|GH200|PCIe|RTX)\b")
+_DEEPEP_GROUPS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
+# DeepEP takes this many ranks in a row for one host, and maps their memory.
+_DEEPEP_HOST = 8
+_HYBRIDEP_MOST_TOKENS = 21_844
+
+
+def is_amd(gpu_model: str) -> bool:
+    return bool(_AMD.search(gpu_model))
+
+
+def lacks_multicast(gpu_model: str) -> bool:
+    return is_amd(gpu_model) or bool(_WITHOUT_MULTICAST.search(gpu_model))
+
+
+def fp8_rules(system: System) -> list[Rule]:
+    """A system that states no peak at all may have FP8."""
+    is_older = system.generation in ("ampere", "hopper", "grace-hopper") or _BEFORE_BLACKWELL.search(system.gpu_model)
+    rules = []
+    if system.peak_tflops and "fp8" not in system.peak_tflops:
+        reason = "this GPU has no FP8; if it has, give system.peak_tflops.fp8"
+        rules.append(Rule(reason, lambda run: run.layout.fp8 == "none"))
+    if is_older or _AMD_BEFORE_MXFP8.search(system.gpu_model):
+        rules.append(Rule("this GPU has no MXFP8", lambda run: run.layout.fp8 != "mxfp8"))
+    return rules
+
+
+def _group(run: Run) -> int:
+    """The ranks among which a dispatcher exchanges tokens."""
+    return run.layout.ep * run.layout.expert_tp
+
+
+def _under(dispatcher: str, reason: str, holds: Callable[[Run], object]) -> Rule:
+    return Rule(reason, lambda run: run.layout.dispatcher != dispatcher or bool(holds(run)))
+
+
+def dispatcher_rules(system: System) -> list[Rule]:
+    """Those of DeepEP and HybridEP."""
+    node, is_nvidia = system.gpus_per_node or _DEEPEP_HOST, not is_amd(system.gpu_model)
+    is_ampere = system.generation == "ampere" or "A100" in system.gpu_model
+
+    def near(run: Run) -> int:
+        """The ranks of a group that share an NVLink domain, or 0 if a domain's border would cut a group unevenly."""
+        domain, group = system.domain_for(run.layout.gpus) or _DEEPEP_HOST, _group(run)
+        is_aligned = run.layout.gpus <= domain or domain % group == 0 or group % domain == 0
+        return min(group, domain) * is_aligned
+
+    def tokens(run: Run) -> int:
+        return run.layout.micro_batch_size * run.seq_len // (run.layout.cp * run.layout.tp)
+
+    deepep = {
+        "deepep runs only on NVIDIA's GPUs": lambda run: is_nvidia,
+        "deepep does not run where NVLink spans nodes": lambda run: not system.has_racks,
+        "deepep needs ep x expert_tp to be 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144 or 160": lambda run: (
+            _group(run) in _DEEPEP_GROUPS
+        ),
+        "deepep spans nodes only with 8 GPUs a node, of Hopper's generation or later": lambda run: (
+            near(run) == _group(run) <= _DEEPEP_HOST or (node == _DEEPEP_HOST and not is_ampere)
+        ),
+    }
+    hybridep = {
+        "hybridep runs only on NVIDIA's GPUs": lambda run: is_nvidia,
+        "hybridep needs the same number of its ranks in each NVLink domain": near,
+        "hybridep needs a multiple of 4 experts in an NVLink domain": lambda run: (
+            run.shape.num_experts // run.layout.ep * near(run) % 4 == 0
+        ),
+        "hybridep spans NVLink domains only with up to 21,844 tokens a rank, from Hopper on": lambda run: (
+            near(run) == _group(run) or (tokens(run) <= _HYBRIDEP_MOST_TOKENS and not is_ampere)
+        ),
+    }
+    tables: dict[str, Mapping[str, Callable[[Run], object]]] = {"deepep": deepep, "hybridep": hybridep}
+    return [_under(name, reason, holds) for name, table in tables.items() for reason, holds in table.items()]
