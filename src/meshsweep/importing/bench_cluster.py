@@ -6,6 +6,7 @@ from pathlib import Path
 
 from meshsweep.errors import InputError
 from meshsweep.importing.logs import NO_ENDING, read_log, timing
+from meshsweep.parse.logged_parameters import parameter_doubt
 from meshsweep.parse.logged_settings import layout_in_name
 from meshsweep.parse.spreadsheet import read_sheet
 from meshsweep.spec.models.shape import LLAMA_OPTIONS
@@ -123,6 +124,8 @@ def read_run_folder(folder: Path) -> Row:
         row |= {
             name: logged[name] for name in ("step_time_s", "step_time_spread", "tok/s/gpu", "loss") if name in logged
         }
+    if log and (doubt := parameter_doubt(log, row)):
+        row["doubt"] = doubt
     metrics, profile = _latest(folder, "log_metrics*.csv"), _latest(folder, "profiler.csv")
     row["job_id"] = max((_job_id(path) for path in (log, metrics)), default=0) or None
     # The metrics may be those of an earlier job. Neither file is needed, so one that cannot be read is passed over.

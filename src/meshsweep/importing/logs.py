@@ -7,6 +7,7 @@ from pathlib import Path
 
 from meshsweep.errors import InputError
 from meshsweep.parse.job_size import logged_job_size
+from meshsweep.parse.logged_parameters import parameter_doubt
 from meshsweep.parse.logged_settings import logged_settings
 from meshsweep.parse.run_table import completed
 from meshsweep.parse.steps import read_steps
@@ -91,8 +92,13 @@ def read_log(path: Path, errors: Path | None = None) -> Row | None:
         row |= logged_job_size(file, steps[0]["trainer"])
     timed = timing([_with_speed(step, row) for step in steps])
     row |= timed | {"doubt": join_doubts(row.get("doubt"), timed.get("doubt"), _why_no_speed(steps, row))}
+    row["doubt"] = join_doubts(row["doubt"], parameter_doubt(path, row))
     row |= {"run_name": path.name.removesuffix(".gz").rpartition(".")[0] or path.name, **vars(verdict)}
     row["trainer"] = steps[0]["trainer"] if steps else None
     if rate := row.pop("logged_tok/s/gpu", None):
         row |= _logged_rate(row, rate)
+    if row.keys() >= {"hidden_size", "step_time_s"} and "tok/s/gpu" not in completed(row):
+        row["doubt"] = join_doubts(
+            row["doubt"], "its rate is unknown, since the log does not give its GPUs and its batch"
+        )
     return {name: value for name, value in row.items() if value not in (None, "")}

@@ -13,6 +13,7 @@ from meshsweep.spec.tables.measurements import PROGRESS_MARK
 _STEP_FORMS: tuple[str, ...] = (r"iteration[:= ] *\d+ ?/ *\d+ \|", r"step: +\d+ .{0,30}loss", PROGRESS_MARK)
 _STEP_FORMS += (r"train_step_timing in s ?[:=] ?\d", r"completed step: \d+, seconds")
 _STEP_FORMS += (r"\| epoch \d+ \| loss", r"\[step=\d+/", r"\[batch=\d+[/\]]", r"CurrSamplesPerSec=\d")
+_STEP_FORMS += (r"'loss': '?[\dn]", r"Step: \d+ +\| Loss")
 STEP_BEGINNINGS = (
     b"iteration:",
     b"iteration=",
@@ -25,6 +26,8 @@ STEP_BEGINNINGS = (
     b"[step=",
     b"[batch=",
     b"CurrSamplesPerSec",
+    b"'loss': ",
+    b"Step: ",
 )
 ANY_STEP = "|".join(_STEP_FORMS)
 
@@ -221,6 +224,13 @@ DIALECTS = (
         },
         re.compile(r"loss: \S+"),
         before_field=" ",
+    ),
+    Dialect(
+        "picotron",
+        b"| Tokens/s/GPU:",
+        re.compile(r"Step: (\d+) *( \| Loss: .*Tokens/s/GPU: .*)"),
+        {"Loss": ("loss", 1), "Tokens/s/GPU": ("tok/s/gpu", 1), "Memory usage": ("reserved_gib", 1e9 / GIB)},
+        re.compile(r"GB\s*$"),
     ),
     Dialect(
         "native",

@@ -1,4 +1,4 @@
-"""A job's GPUs and global batch, for the trainers that log only the rate of all GPUs together."""
+"""A job's GPUs and global batch, for the trainers whose step lines do not give the rate of a GPU."""
 
 import re
 from pathlib import Path
@@ -10,6 +10,7 @@ from meshsweep.spec.run import Row
 _LABELS = {
     "automodel": {"gpus": "World size:"},
     "deepspeed": {"gpus": "dist_world_size=", "dp": " world_size ..", "global_batch_size": " train_batch_size .."},
+    **{name: {"global_batch_size": "distributed & accumulation) ="} for name in ("transformers", "swift")},
 }
 
 
@@ -21,6 +22,8 @@ def logged_job_size(path: Path, trainer: str) -> Row:
         for start in line_starts(block, keywords):
             line = line_at(block, start)
             for column, label in labels.items():
-                if match := re.search(rf"{re.escape(label)}[. ]*([1-9]\d{{0,11}})\b", line):
-                    row[column] = int(match[1])
+                if match := re.search(
+                    rf"{re.escape(label)}[. ]*([1-9](?:\d{{0,2}}(?:,\d{{3}}){{1,3}}|\d{{0,11}}))\b", line
+                ):
+                    row[column] = int(match[1].replace(",", ""))
     return row

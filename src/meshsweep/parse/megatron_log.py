@@ -41,6 +41,13 @@ _COUNTS = {
     **{name: name for name in ("hidden_size", "num_attention_heads", "num_key_value_heads")},
     **{name: name for name in ("micro_batch_size", "global_batch_size")},
 }
+# The names of Megatron 1.1, and of the forks that began there.
+_EARLY_COUNTS = {
+    "model_parallel_size": "tp",
+    "pipe_parallel_size": "pp",
+    "batch_size": "micro_batch_size",
+    "train_batch_size": "global_batch_size",
+}
 _LATENT_WIDTHS = {
     "qk_head_dim": "qk_nope_head_dim",
     "qk_pos_emb_head_dim": "qk_rope_head_dim",
@@ -276,21 +283,37 @@ def _null_vocabulary(given: _Arguments, tp: int) -> Row:
     return {"vocab_size": size + -size % (multiple * tp)}
 
 
+def _implied_sizes(given: _Arguments, row: Row) -> Row:
+    """What early releases have no argument for."""
+    sizes = {"intermediate_size": 4 * row["hidden_size"]} if "ffn_hidden_size" not in given else {}
+    if "dp" not in row and "tp" in row and (gpus := given.count("world_size")):
+        sizes["dp"] = max(1, gpus // (row["tp"] * row.get("pp", 1) * row.get("cp", 1)))
+    # Only DeepSpeed added accumulation to them.
+    if "batch_size" in given and "dp" in sizes and (steps := given.count("gas") or int(not given.is_on("deepspeed"))):
+        sizes["global_batch_size"] = row.get("micro_batch_size", 0) * sizes["dp"] * steps
+    return {name: size for name, size in sizes.items() if size}
+
+
 def megatron_settings(text: str) -> Row:
     given = _Arguments((name, dotted or typed) for name, dotted, typed in _ARGUMENT.findall(text))
     row = given.counts(_COUNTS)
     if "hidden_size" not in row:
         has_experts = max(given.numbers("num_experts"), default=0) > 1
         return {"doubt": undescribed({UNKNOWN_EXPERTS: True})} if has_experts else {}
-    row = _null_vocabulary(given, row.get("tp", 1)) | row
+    row = given.counts(_EARLY_COUNTS) | row
+    row = _null_vocabulary(given, row.get("tp", 1)) | _implied_sizes(given, row) | row
     if vocabularies := re.findall(r"padded vocab .*?new size: (\d{1,12})", text):
         row["vocab_size"] = int(vocabularies[-1])
     if given.is_on("group_query_attention"):
         row["num_key_value_heads"] = given.count("num_query_groups")
+    if given.get("attention_head_type") == "multiquery" or given.is_on("multi_query_attention", "multiquery_attn"):
+        row["num_key_value_heads"] = 1
+    elif heads := given.count("num_kv_heads") or given.count("num_attention_heads_kv"):
+        row["num_key_value_heads"] = heads
     if given.is_on("multi_latent_attention"):
         row = {name: value for name, value in row.items() if name not in ("head_dim", "num_key_value_heads")}
     row |= {
-        "family": "llama" if given.is_on("swiglu", "quick_geglu") else "gpt",
+        "family": "llama" if given.is_on("swiglu", "quick_geglu") or given.is_set("glu_activation") else "gpt",
         "tie_word_embeddings": not given.is_on("untie_embeddings_and_output_weights"),
         "dtype": "bf16" if given.is_on("bf16") else "fp16" if given.is_on("fp16") else "fp32",
     }

@@ -19,7 +19,7 @@ _LABEL = re.compile(r"^(?:\s*[\w.-]+(?: \d+)?: |\[[^\]]*\](?:<stdout>)?:? ?|\d{4
 # mpirun --tag-output repeats its tag at each flush, and so inside a row.
 _INNER_TAG = re.compile(r"\[\d+,\d+\]<stdout>:")
 _ROW = re.compile(
-    r"\s*(?P<bytes>\d{1,18})\s+\d+\s+(?P<type>[a-z]\w*)\s+(?:(?P<operation>[a-z]\w*)\s+)?(?P<numbers>(?:[-\d][\d.e+-]*\s+){3}.*)"
+    r"\s*(?P<bytes>\d{1,18})\s+(?P<count>\d{1,18})\s+(?P<type>[a-z]\w*)\s+(?:(?P<operation>[a-z]\w*)\s+)?(?P<numbers>(?:[-\d][\d.e+-]*\s+){3}.*)"
 )
 _DEVICE = re.compile(r"#\s+Rank\s+(\d+)\s+(?:Group\s+(\d+))?.*?\bon\s+(\S+)\s+device")
 _NAME = re.compile(
@@ -28,6 +28,14 @@ _NAME = re.compile(
 _NAME_IN_PATH = re.compile(r"all[-_]?reduce|all[-_]?gather|reduce[-_]?scatter|all[-_]?to[-_]?all|broadcast|sendrecv")
 _OURS = {name.replace("_", ""): name for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")}
 _TOLD_APART = (*_OURS.values(), "broadcast", "sendrecv")
+# These count the elements of one rank's share, and the others those of the whole message.
+_COUNT_A_SHARE = ("all_gather", "reduce_scatter", "all_to_all")
+_ELEMENT_BYTES = {
+    **dict.fromkeys(("int8", "uint8", "f8e4m3", "f8e5m2"), 1),
+    **dict.fromkeys(("half", "bfloat16"), 2),
+    **dict.fromkeys(("float", "int32", "uint32"), 4),
+    **dict.fromkeys(("double", "int64", "uint64"), 8),
+}
 
 
 @dataclass
@@ -41,6 +49,7 @@ class _Test:
     reduces: bool = False
     checks_in_place: bool | None = None
     root: float | None = None
+    shares: int = 0  # a row's size over that of its count of elements; 0 where the type is not known
     rows: list[Row] = field(default_factory=list)
 
     @property
@@ -59,6 +68,8 @@ class _Test:
             is_count = wrong is not None and math.isfinite(wrong) and (self.counts_wrong or words[3].isdigit())
             self.checks_in_place = words[-1] != "N/A" if is_count and len(words) == 8 else None
             self.reduces |= match["operation"] not in (None, "none")
+            if element_bytes := _ELEMENT_BYTES.get(match["type"], 0) * int(match["count"]):
+                self.shares = int(match["bytes"]) // element_bytes
             row = {"bytes": int(match["bytes"]), "time_us": time_us, "algbw_gbs": algbw_gbs, "busbw_gbs": busbw_gbs}
             self.rows.append(row | {"wrong": int(wrong or 0) if is_count else None})
 
@@ -79,6 +90,14 @@ class _Test:
             ratio = widest["busbw_gbs"] / widest["algbw_gbs"]
             misses = {name: abs(bus_factor(name, ranks) - ratio) for name in candidates}
             candidates = [name for name in candidates if misses[name] <= min(min(misses.values()), 0.03)]
+        elif not ranks:
+            if self.shares:
+                candidates = [
+                    name for name in candidates if (name in _COUNT_A_SHARE) == (self.shares > 1)
+                ] or candidates
+            # Only all_reduce moves more than the message.
+            if "all_reduce" in candidates and widest["busbw_gbs"] > 1.1 * widest["algbw_gbs"]:
+                candidates = ["all_reduce"]
         hints = [name for name in (self.hint, hint) if name in candidates or (name and name not in _TOLD_APART)]
         return hints[0] if hints else " or ".join(candidates) or "unknown"
 

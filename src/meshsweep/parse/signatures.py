@@ -4,6 +4,7 @@ import enum
 import re
 from typing import NamedTuple
 
+from meshsweep.parse.missing_gpus import NO_GPU
 from meshsweep.spec.tables.measurements import FINISHED_MARK, HANG_MARK, INTERRUPTED_MARK
 
 
@@ -29,13 +30,16 @@ KEYWORDS = (
     *(b"error", b"fail", b"memory", b"kill", b"timeout", b"timed out", b"cancel", b"except", b"signal"),
     *(b"fault", b"xid", b"recogniz", b"not found", b"no such", b"meshsweep: ", b"training", b"net/", b"abort"),
     *(b"qsub: ", b"bad_alloc", b"interrupt", b"terminat", b"exit", b"has lost", b"no module", b"stopiter", b"outofres"),
-    *(b"time limit", b"assert", b"stopped"),
+    *(b"time limit", b"assert", b"stopped", b"expect", b"'train_loss", b"train metrics", b"successfully"),
 )
 
 FINISHED = re.compile(
     rf"{FINISHED_MARK}|\[after training is done\]|\[exiting program (?:at iteration|after \d)"
     r"|(?:- |\] )Training completed|`Trainer\.fit` stopped: `max_\w+=\d+` reached"
+    r"|Training completed\. Do not forget|'train_runtime': .*'train_loss': |\*{5} train metrics \*{5}"
 )
+# A launcher's word on some of the job's processes. Another may still fail.
+PART_FINISHED = re.compile(r"Process \d+ exits successfully|worker group successfully finished")
 # Warnings about what a program survived, quoted source lines, and scripts that echo themselves.
 HARMLESS = re.compile(
     r"Call to bind failed|Warning: (?!DeepEP timeout)|\bWARN(?:ING)?\b(?<!NCCL WARN)(?<!DEBUG=WARN)|NCCL INFO"
@@ -48,7 +52,8 @@ HARMLESS = re.compile(
 _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
     Weight.DEFINITE: {
         "device_oom": (
-            r"(?:CUDA|HIP|XPU|CPU rank) out of memory|OutOfMemoryError:",
+            r"(?:CUDA|HIP|XPU|CPU rank) out of memory|_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
+            r"(?<!ray\.exceptions\.)(?<!Ray)(?<!java\.lang\.)OutOfMemoryError:(?!.*low on memory)",
             r"(?i:cuda|hip) (?:driver |runtime )?[Ee]rror(?: \(\d+\) )?: out of memory|_DEVICE_ALLOCATION_FAILED",
             r"Failed to (?:CUDA|HIP) (?:c|m)alloc(?! host)|(?i:cuda|hip) failure (?:\d )?'out of memory'",
             r"(?:CUBLAS|CUDNN|HIPBLAS|CUSOLVER)_STATUS_ALLOC_FAILED|cudaErrorMemoryAllocation|hipErrorOutOfMemory",
@@ -61,6 +66,8 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
             r"(?:\[Errno 12\]|mmap.*:) Cannot allocate memory|(?:fork|malloc)\S*: Cannot allocate memory",
             r"PBS: job killed: [pv]?mem |[Cc]group mem(?:ory|sw)? limit exceeded|OOMKilled|terminate.*std::bad_alloc",
             r"NCCL WARN Failed to (?:malloc|(?:CUDA|HIP) host alloc) \d",
+            r"(?:ray\.exceptions\.|Ray|java\.lang\.)OutOfMemoryError:|killed due to the node running low on memory",
+            r"_RESULT_ERROR_OUT_OF_HOST_MEMORY",
         ),
         "time_limit": (
             r"CANCELLED AT .*DUE TO TIME LIMIT|PBS: job killed: (?:walltime|cput)",
@@ -83,6 +90,9 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
             r"failed to pass monitoredBarrier|due to a collective timeout|Operation timed out after",
             r"(?<!Warning: )DeepEP\b.*\btimeout(?! *[:=] *\d)|Dispatch CPU wait exception",
             r"SymmetricMemory::\w+: rank \d+ failed to (?:send|receive) signal",
+            # Transformer Engine's userbuffers.
+            r"(?:\bSM \d|NVONLY|[Uu]serbuffers|pu(?:sh|ll)\w*recv).*expect(?:ing|ed) -?\d+,? (?:got|observed) -?\d",
+            r"\[\d+\].*expecting -?\d+,? got -?\d+$",
         ),
         "device_error": (
             r"illegal memory access|(?:CUDA|HIP) error: (?:illegal instruction|an illegal|misaligned address)",
@@ -91,6 +101,7 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
             r"(?:CUDA|HIP) error: (?:.*busy or unavailable|unknown error|system not yet initialized|the launch timed)",
             r"Error.*(?:CUDA unknown error|CUDA driver initialization failed)|Error.*GPU (?:is lost|has fallen off)",
             r"Invalid access of peer GPU memory|Error 802: system not yet|Unable to determine the device handle",
+            r"\b(?:UR_RESULT|ZE_RESULT|PI)_ERROR_DEVICE_(?:LOST|REQUIRES_RESET)|Segmentation fault from GPU",
         ),
         "network_error": (
             r"NET/(?:IB|OFI)(?:/\w+)? ?:? .*(?:[Cc]ompletion.* (?:error|status)|completed with error|async fatal)",
@@ -105,6 +116,7 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
         "error": (
             r"device-side assert triggered|thread: \[[\d,]+\] Assertion `.*` failed|Assertion failed: \S+\.cuh?:\d",
             r"while (?:creating|attaching to) shared memory segment|/dev/shm.*No space left|insufficient shared memory",
+            rf"(?:Error|error|failure).*(?:{NO_GPU})",
         ),
     },
     Weight.VAGUE: {
@@ -135,6 +147,7 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
             r"exits with return code = -9\b|failed \(exitcode: -9\)|terminated with signal SIGKILL",
             r"(?:exited on|died from) signal 9\b|died with <Signals.SIGKILL|line \d+: +\d+ Killed",
             r"srun: error: \S+ tasks? \S+ Killed|worker \(pid \d+\) is killed by signal: Killed",
+            r"Workers \(tasks / actors\) killed due to memory pressure",
         ),
         "error": (
             r"ChildFailedError|CalledProcessError: |ProcessExitedException: |failed \(exitcode: |sigkill_\S+ .*exits",
@@ -142,6 +155,8 @@ _TABLE: dict[Weight, dict[str, tuple[str, ...]]] = {
             r"exited on signal|died from signal|mpi(?:run|exec) detected that one or more|MPI_ABORT was invoked",
             r"BAD TERMINATION OF ONE|: rank \d+ exited with code [1-9]|a non-zero exit code\. Per user",
             r"line \d+: +\d+ (?:Killed|Aborted|Bus error)|worker \(pid \d+\) is killed by signal|Python error: Aborted",
+            r"aborted before step completely launched|srun: error: (?:task \d+|Application) launch failed",
+            r"srun: error: (?:[Ii]nvalid MPI type|.*[Cc]annot create (?:mpi )?context)|spank: required plugin .* fail",
         ),
     },
 }

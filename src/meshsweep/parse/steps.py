@@ -1,10 +1,12 @@
 """One row a step, from the log of any trainer that has a dialect."""
 
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from meshsweep.errors import InputError
+from meshsweep.parse import trainer_log
 from meshsweep.parse.dialects import DIALECTS, LISTINGS, MEMORY, MEMORY_KEYWORDS, Dialect, Listing
 from meshsweep.parse.streams import line_blocks, line_starts, without_colour
 from meshsweep.spec.run import Row
@@ -24,6 +26,7 @@ _KEYWORDS = (
     *dict.fromkeys(form.keyword for form in _FORMS),
     *(name.encode() for listing in LISTINGS for name in listing.fields),
     *MEMORY_KEYWORDS,
+    *trainer_log.KEYWORDS,
 )
 
 
@@ -44,7 +47,8 @@ class _Steps:
         done = []
         # Ranks that carry no label may be a step apart. Only torchtitan logs on all of them.
         may_lag = not rank and row["trainer"] == "torchtitan"
-        if step < (before if may_lag else last) or (self._last and row["trainer"] != self._last["trainer"]):
+        is_again = step == last and _is_another_try(row, self._rows.get(step, row))
+        if step < (before if may_lag else last) or is_again or (self._last and row["trainer"] != self._last["trainer"]):
             done = self.flush()
             self.run, self._recent, before, last = self.run + 1, {}, -1, -1
         if step > last:
@@ -76,6 +80,12 @@ class _Steps:
         return [self._rows.pop(step) for step in sorted(self._rows)[:count]]
 
 
+def _is_another_try(row: Row, known: Row) -> bool:
+    """These trainers print a step once, so the same step with other figures is that of a new run."""
+    pairs = [(row[name], known[name]) for name in ("step_time_s", "global_batch_size") if name in row and name in known]
+    return row["trainer"] in ("megatron", "nanotron") and not all(math.isclose(*pair, rel_tol=0.05) for pair in pairs)
+
+
 def _rank(before_step: str) -> str:
     return "".join(_RANK.findall("\n" + before_step))
 
@@ -102,10 +112,15 @@ class _Listings:
         return self._steps.add(step, rank, row | {"trainer": listing.trainer}) if row else []
 
 
+def _best_of(trainer_rows: list[Row], library_rows: list[Row]) -> list[Row]:
+    """Under the transformers Trainer, DeepSpeed's timer may have the only speeds."""
+    return trainer_rows if any("step_time_s" in row for row in trainer_rows) else library_rows or trainer_rows
+
+
 def read_steps(path: Path) -> Iterator[Row]:
     """`run` counts the runs within the file."""
     steps, field_count, dialects = _Steps(), 0, list(DIALECTS)
-    listings, fallback = _Listings(steps), _Steps()
+    listings, fallback, dictionaries = _Listings(steps), _Steps(), trainer_log.TrainerLines()
     fallback_rows: list[Row] = []
     for block in line_blocks(path):
         is_open = block[-1:] != b"\n"
@@ -122,6 +137,8 @@ def read_steps(path: Path) -> Iterator[Row]:
                     steps.add_peak(float(memory[2]) / 1024, is_for_next=bool(memory[1]))
                 elif not is_open:
                     yield from listings.add(line)
+                if not steps.count:
+                    dictionaries.add(line)
                 continue
             if dialect is not dialects[0]:
                 dialects.insert(0, dialects.pop(dialects.index(dialect)))
@@ -146,7 +163,8 @@ def read_steps(path: Path) -> Iterator[Row]:
                     row["global_batch_size"] = int(size)
                 row["trainer"] = dialect.trainer
                 yield from steps.add(int(step), _rank(line[: match.start()]), row)
-    yield from steps.flush() if steps.count else (*fallback_rows, *fallback.flush())
-    if not steps.count and not fallback.count:
-        trainers = ", ".join(dict.fromkeys(form.trainer for form in _FORMS))
+    rows = steps.flush() if steps.count else _best_of(list(dictionaries.rows()), [*fallback_rows, *fallback.flush()])
+    yield from rows
+    if not steps.count and not rows:
+        trainers = ", ".join(dict.fromkeys([*(form.trainer for form in _FORMS), *trainer_log.TRAINERS]))
         raise InputError(f"{path}: no training step was found, in the dialect of {trainers}")

@@ -2,11 +2,12 @@
 
 import functools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshsweep.parse.dialects import ANY_STEP, STEP_BEGINNINGS
-from meshsweep.parse.signatures import FINISHED, HARMLESS, KEYWORDS, SIGNATURES, Signature, Weight
+from meshsweep.parse.missing_gpus import NO_GPU, only_some_tasks_lack_a_gpu
+from meshsweep.parse.signatures import FINISHED, HARMLESS, KEYWORDS, PART_FINISHED, SIGNATURES, Signature, Weight
 from meshsweep.parse.streams import LINE_LIMIT, line_at, line_blocks, line_starts, word_starts
 from meshsweep.spec.status import Verdict
 
@@ -36,7 +37,7 @@ def _signature(line: str) -> Signature | None:
 def _is_dull(line_of_ones: bytes) -> bool:
     """Most lines with a keyword say nothing, and come again and again with other numbers."""
     line = line_at(line_of_ones, 0).rstrip()
-    return not (FINISHED.search(line) or _signature(line))
+    return not (FINISHED.search(line) or PART_FINISHED.search(line) or _signature(line))
 
 
 def _has_step(text: bytes) -> bool:
@@ -47,12 +48,13 @@ class _Judge:
     def __init__(self) -> None:
         self.failure: Finding | None = None
         self.finish: Finding | None = None
+        self.partial_finish: Finding | None = None
         self._has_stepped_since_failure = False
 
     def see_steps(self, block: bytes, start: int, end: int) -> None:
-        would_matter = self.finish or (self.failure and not self._has_stepped_since_failure)
+        would_matter = self.finish or self.partial_finish or (self.failure and not self._has_stepped_since_failure)
         if would_matter and _has_step(block[start:end]):
-            self.finish = None
+            self.finish = self.partial_finish = None
             self._has_stepped_since_failure = True
 
     def see_finish(self, line: str) -> None:
@@ -135,13 +137,18 @@ def examine(path: Path) -> Finding:
             seen = end
             if start == last_step or FINISHED.search(line):
                 judge.see_finish(line)
+            elif PART_FINISHED.search(line):
+                judge.partial_finish = Finding(Verdict("completed", evidence=_evidence(line)))
             elif signature := _signature(line):
                 judge.see_failure(signature, line, offset + start)
         judge.see_steps(block, seen, len(block))
         offset += len(block)
     if judge.failure and not judge.was_survived:
+        evidence = judge.failure.verdict.evidence
+        if re.search(NO_GPU, evidence) and only_some_tasks_lack_a_gpu(path):
+            return replace(judge.failure, verdict=Verdict.failure("device_error", evidence))
         return judge.failure
-    return judge.finish or Finding(Verdict("running"))
+    return judge.finish or judge.partial_finish or Finding(Verdict("running"))
 
 
 def read_verdict(path: Path) -> Verdict:

@@ -63,6 +63,7 @@ HABITS = {
     ),
     "torchtitan": Habits(
         logit_bytes=10,
+        compiles_loss=1,
         selective_drops_activation=0,
         pipeline_keeps_whole=1,
         selective_by_operation=1,

@@ -141,7 +141,10 @@ def _output(runs: Runs) -> _Output:
     # A fused head makes its input's gradient in the forward pass.
     inputs = module_input(runs, runs.head_tokens) + is_head_fused * runs.head_tokens * runs.hidden
     # The loss's fp32 work, and its result in the model's dtype.
-    in_fp32 = np.where(runs.is_fused_loss, habits.fused_logit_bytes, habits.logit_bytes + size * (size < 4))
+    fp32_work = habits.logit_bytes * (1 - runs.is_compiled * habits.compiles_loss)
+    in_fp32 = np.where(
+        runs.is_fused_loss, habits.fused_logit_bytes, fp32_work + size * np.maximum(size < 4, fp32_work == 0)
+    )
     in_own_dtype = size * np.where(is_head_fused, 2 / runs.head_pieces, 1)
     held = (runs.pp > 1) * habits.buffers_micro_batches * whole_bytes
     return _Output(

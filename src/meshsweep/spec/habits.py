@@ -121,6 +121,7 @@ class Habits:
         0, "1 if its allocator has expandable segments: no crowding, and a third of the fragmentation."
     )
     copies_fp8_weights: float = _flag(0, "keeps Transformer Engine's FP8 copies of the weights under ZeRO 0")
+    compiles_loss: float = _flag(0, "compiles its loss under `compile`, which then makes no fp32 copy of the logits")
 
 
 HABIT_TABLE: dict[str, Habit] = {entry.name: entry.metadata["habit"] for entry in fields(Habits) if entry.metadata}

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from meshsweep.errors import InputError
 from meshsweep.parse.steps import read_steps
 from meshsweep.spec.job import Job, Placement, Program, Training
 from meshsweep.spec.layout import AXES, Layout
@@ -159,6 +160,10 @@ class Trainer:
     def read_steps(self, log: Path, training: Training) -> list[Row]:
         """A row a step, counted from 1, with `step_time_s` or `tok/s/gpu`; if known, `loss` and `grad_norm` too."""
         steps = list(read_steps(log))
+        if steps[0]["trainer"] == "transformers":
+            raise InputError(
+                "the Trainer's progress bar is too coarse to time a run; print each step's time for a pattern"
+            )
         counts_from_zero = steps[0]["step"] == 0
         return [step | {"step": step["step"] + counts_from_zero} for step in steps]
 
