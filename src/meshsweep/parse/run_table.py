@@ -1,14 +1,12 @@
 """Reading a run table that a user hands us."""
 
-import difflib
 import math
-import re
 import typing
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
-from meshsweep.errors import InputError, InputWarning, suggestion
+from meshsweep.errors import InputError, suggestion
+from meshsweep.parse.other_columns import doubts_of_other_columns, warn_of_other_columns
 from meshsweep.parse.spreadsheet import Sheet, read_sheet
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.models.families import FAMILIES
@@ -16,7 +14,7 @@ from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 from meshsweep.spec.run import Row, Run, rates
 from meshsweep.spec.settings.constants import checked_cell
 from meshsweep.spec.settings.system import System
-from meshsweep.spec.soundness import with_doubt
+from meshsweep.spec.soundness import join_doubts, with_doubt
 from meshsweep.spec.status import STATUSES
 from meshsweep.spec.tables.columns import COLUMNS, FORMAT_VERSION, LAYOUT, RESULT, SHAPE
 
@@ -42,52 +40,22 @@ _MAY_BE_ZERO = (
 _COUNTS = [name for name, kind in (SHAPE | LAYOUT).items() if kind is int]
 _RATES = ("step_time_s", "tok/s/gpu", "mfu", "model_tflops", "peak_memory_gib", "step_time_spread")
 _OLDER_FILES = (("mbs", "batch_accum", "num_layers"), ("run_name", "forward", "backward"))
-_OTHER_NAMES = {
-    **{
-        axis: rf"(?:{axis}|{word}_?(?:model_?)?parallel(?:ism)?)(?:_?(?:size|degree))?"
-        for axis, word in {"dp": "data", "tp": "tensor", "pp": "pipe(?:line)?", "cp": "context", "ep": "expert"}.items()
-    },
-    "micro_batch_size": r"mb[sz]|micro_?batch",
-    "batch_accumulation_per_replica": r"grad(?:ient)?_acc\w*|num_micro_?batches",
-    "zero_stage": r"zero(?:_level)?",
-    "virtual_stages": r"vpp?(?:_size)?|virtual_pipeline\w*",
-    "recompute": r"recompute_granularity|(?:activation|gradient)_checkpoint\w*",
-    "num_key_value_heads": r"(?:num|n)_kv_heads|kv_heads|num_query_groups",
-    "num_experts": r"num_local_experts|n_routed_experts|(?:n_|moe_num_)?experts",
-    "num_experts_per_tok": r"(?:moe_)?(?:router_)?top_?k",
-    "expert_tp": r"etp|expert_tensor_parallel\w*",
-    "dtype": r"precision|torch_dtype",
-}
 _LARGEST_COUNT = 2**40
 
 
 def read_run_table(path: Path, ignoring_results: bool = False, text: str | None = None) -> Sheet:
-    """With `ignoring_results`, result columns stay the text that they are."""
-    types = {name: str if ignoring_results and name in RESULT else kind for name, kind in COLUMNS.items()}
-    sheet = read_sheet(path, types, text)
+    """With `ignoring_results`, result columns stay text, with their numbers in our own format."""
+    sheet = read_sheet(path, COLUMNS, text, RESULT if ignoring_results else ())
     if any(set(columns) <= set(sheet.columns) for columns in _OLDER_FILES):
         raise InputError(f"{path}: these are older results; make a run table of them with 'meshsweep import'")
-    for name in (name for name in sheet.columns if name not in COLUMNS):
-        if (meant := _column_meant_by(name)) and meant not in sheet.columns:
-            if meant == "num_experts" and any(str(row.get(name) or 0) not in ("0", "1") for row in sheet.rows):
-                raise InputError(
-                    f"{path}: the column {name} is not read, and its models would be dense; rename it {meant}"
-                )
-            message = (
-                f"{path}: the column {name} is not read, so {meant} takes its default; rename it if you mean {meant}"
-            )
-            warnings.warn(message, InputWarning, stacklevel=2)
+    warn_of_other_columns(sheet)
     for name in sheet.columns:
-        if types.get(name) is COLUMNS.get(name) and not (ignoring_results and name in RESULT):
+        if name in COLUMNS and not (ignoring_results and name in RESULT):
             _check_column(sheet, name)
+    for row, doubt in () if ignoring_results else zip(sheet.rows, doubts_of_other_columns(sheet), strict=True):
+        if doubt and (row.get("status") or row.get("step_time_s") or row.get("tok/s/gpu")):
+            row["doubt"] = join_doubts(row.get("doubt"), doubt)
     return sheet
-
-
-def _column_meant_by(name: str) -> str:
-    """Of the columns on a run's settings, the one that this is another name for, or a slip of."""
-    words = re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
-    known = next((column for column, pattern in _OTHER_NAMES.items() if re.fullmatch(pattern, words)), "")
-    return known or next(iter(difflib.get_close_matches(words, [*SHAPE, *AXES], n=1, cutoff=0.85)), "")
 
 
 def _check_column(sheet: Sheet, name: str) -> None:

@@ -1,16 +1,19 @@
 """Reading a CSV file as people and spreadsheets save it."""
 
+import contextlib
 import csv
+import functools
 import io
 import itertools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from meshsweep.errors import InputError
+from meshsweep.errors import InputError, InputWarning
 from meshsweep.files import MIB
 from meshsweep.parse.streams import chunks
 from meshsweep.spec.run import Row
@@ -18,6 +21,7 @@ from meshsweep.spec.tables.csv_files import unguarded
 from meshsweep.text import decode
 
 LIMIT_MIB = 256
+Record = tuple[int, list[str]]  # the line on which a row ends, and its cells
 _LINES_BEFORE_HEADER = 20
 _TRUTH = dict.fromkeys(("true", "yes", "1", "1.0", "wahr", "vrai", "verdadero", "vero"), True)
 _TRUTH |= dict.fromkeys(("false", "no", "0", "0.0", "falsch", "faux", "falso"), False)
@@ -26,6 +30,10 @@ _FOOTERS = ("total", "totals", "grand total", "sum", "average")
 _SPACES = str.maketrans("\N{MINUS SIGN}", "-", " '\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}")
 # A number whose mark cannot be one for thousands.
 _CLEAR_DECIMAL = re.compile(r"-?(?:0|\d{4,}|\d{1,3}(?:[.,]\d{3})+)([.,])\d+|-?\d+([.,])(?:\d{1,2}|\d{4,})")
+
+
+class _UnclearNumber(ValueError):
+    """Its mark may be a decimal one, or stand for thousands."""
 
 
 @dataclass
@@ -79,28 +87,36 @@ def find_header(text: str, known: Sequence[str]) -> tuple[int, int, str]:
     return count, -negated_index, delimiter
 
 
-def read_sheet(path: Path, types: Mapping[str, type], text: str | None = None) -> Sheet:
-    """Known columns are found in any letter case, and typed. Others are kept as text."""
+def read_sheet(
+    path: Path, types: Mapping[str, type], text: str | None = None, passed_on: Collection[str] = ()
+) -> Sheet:
+    """Known columns are found in any letter case, and typed. Others are kept as text.
+
+    The columns in `passed_on` stay text too, and are never a problem, but their numbers are put in our own format.
+    """
     text = read_csv_text(path) if text is None else text
     count, skipped, delimiter = find_header(text, list(types))
     if count < 2:
         raise InputError(
             f"{path}: no header was found; the first line must name columns such as {', '.join(list(types)[:4])}"
         )
-    stream = io.StringIO(text, newline=None)
+    stream = io.StringIO(text, newline="")
     for _ in range(skipped):
         stream.readline()
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=False)
     try:
         header = [unguarded(name.strip()) for name in next(reader)]
-        records = [(skipped + reader.line_num, cells) for cells in reader if _is_data(cells) and cells != header]
+        records = [(skipped + reader.line_num, cells) for cells in reader if "".join(cells).strip() and cells != header]
     except csv.Error as error:
         raise InputError(f"{path}: line {skipped + reader.line_num}: {error}; is a quote left open?") from None
-    _refuse_open_quotes(path, text, delimiter, [skipped + 1, *(line for line, _ in records)], len(header))
+    is_ours = not skipped and _is_in_our_format(text, len(header))
+    if not is_ours:
+        _refuse_open_quotes(path, text, delimiter, [skipped + 1, *(line for line, _ in records)], len(header))
     canonical = {_plain(name): name for name in types}
     names = [canonical.get(_plain(name), name) for name in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}: the column {twice[0]} is there twice; remove one")
+    records = _without_totals(path, records, [types.get(name, str) for name in names])
     sheet = Sheet(path, [name for name in names if name], [{} for _ in records], [line for line, _ in records])
     width = max(index for index, name in enumerate(names) if name) + 1
     is_regular = len(records) > 1 and all(len(cells) >= width for _, cells in records[:-1])
@@ -113,9 +129,39 @@ def read_sheet(path: Path, types: Mapping[str, type], text: str | None = None) -
     mark = _decimal_mark([cells for name, cells in by_column.items() if types.get(name) in (int, float)])
     is_guess, mark = not mark, mark or ("," if delimiter == ";" else ".")
     for name, column in by_column.items():
-        if name:
-            _fill(sheet, name, column, _converter(types.get(name, str), mark, is_guess and "tok" not in name))
+        convert = _converter(types.get(name, str), mark, is_guess and "tok" not in name)
+        if name in passed_on and types[name] is not str:
+            _fill(sheet, name, column, functools.partial(_in_our_format, convert, _converter(types[name], ".", False)))
+        elif name:
+            _fill(sheet, name, column, convert)
     return sheet
+
+
+def _is_in_our_format(text: str, width: int) -> bool:
+    """Whether it is strict CSV with full rows. A cell may then hold any text, even such as looks like rows."""
+    try:
+        return '"' not in text or all(
+            len(cells) == width for cells in csv.reader(io.StringIO(text, newline=""), strict=True)
+        )
+    except csv.Error:
+        return False
+
+
+def _in_our_format(convert: Callable[[str], Any], read_back: Callable[[str], Any], cell: str) -> str | None:
+    """The cell as it was typed, unless a table of ours would give it another meaning."""
+    try:
+        value = convert(cell)
+    except ValueError as error:
+        return _as_no_number(cell, error)
+    with contextlib.suppress(ValueError):
+        if value is None or (re.fullmatch(r"[\w.+-]+", cell) and str(read_back(cell)) == str(value)):
+            return cell or None
+    return str(value)
+
+
+def _as_no_number(cell: str, error: ValueError) -> str:
+    """A number in doubt is marked, or it would pass as a clear one in the table that we write."""
+    return f"{cell.strip()} (unclear)" if isinstance(error, _UnclearNumber) else unguarded(cell)
 
 
 def _refuse_open_quotes(path: Path, text: str, delimiter: str, last_lines: Sequence[int], width: int) -> None:
@@ -133,9 +179,36 @@ def _refuse_open_quotes(path: Path, text: str, delimiter: str, last_lines: Seque
             first = start + reader.line_num + 1
 
 
-def _is_data(cells: Sequence[str]) -> bool:
-    first = next((cell for cell in map(str.strip, cells) if cell), "")
-    return bool(first) and first.lower().rstrip(":") not in _FOOTERS
+def _without_totals(path: Path, records: list[Record], kinds: Sequence[type]) -> list[Record]:
+    labelled = [record for record in records if _label(record[1]).lower().rstrip(":") in _FOOTERS]
+    if not labelled:
+        return records
+    lines = {line for line, _ in labelled}
+    others = [cells for line, cells in records if line not in lines]
+    totals = {line: _label(cells) for line, cells in labelled if others and _is_a_total(cells, others, kinds)}
+    for line, label in totals.items():
+        warnings.warn(
+            f"{path}: line {line}: the row {label!r} sums up others, and is left out", InputWarning, stacklevel=3
+        )
+    return [record for record in records if record[0] not in totals]
+
+
+def _label(cells: Sequence[str]) -> str:
+    return next(cell for cell in map(str.strip, cells) if cell)
+
+
+def _is_a_total(cells: Sequence[str], others: Sequence[Sequence[str]], kinds: Sequence[type]) -> bool:
+    """An experiment may be named `total` too. A row of totals has no other text, and lacks sizes or has their sums."""
+    filled = {index: cell.strip() for index, cell in enumerate(cells[: len(kinds)]) if cell.strip()}
+    place, *rest = filled or [0]
+    if any(re.search(r"[^\W\d_eE]", filled[index]) for index in rest):
+        return False
+    columns = dict(enumerate(zip(*others, strict=False)))
+    sizes = [index for index, kind in enumerate(kinds) if kind is int and index in columns]
+    is_gap = (index not in filled and all(map(str.strip, columns[index])) for index in sizes)
+    counts = [index for index in rest if index in columns and all(cell.isdecimal() for cell in columns[index])]
+    are_sums = [filled[index] == str(sum(map(int, columns[index]))) for index in counts]
+    return kinds[place] is not str or any(is_gap) or (len(others) > 1 and bool(counts) and all(are_sums))
 
 
 def _fill(sheet: Sheet, name: str, cells: Sequence[str], convert: Callable[[str], Any]) -> None:
@@ -144,7 +217,7 @@ def _fill(sheet: Sheet, name: str, cells: Sequence[str], convert: Callable[[str]
         try:
             values[cell] = convert(cell.strip())
         except ValueError as error:
-            values[cell], bad[cell] = cell, f"{name}: expected {error}, not {cell[:40]!r}"
+            values[cell], bad[cell] = _as_no_number(cell, error), f"{name}: expected {error}, not {cell[:40]!r}"
     for row, value in zip(sheet.rows, map(values.__getitem__, cells), strict=True):
         if value is not None:
             row[name] = value
@@ -167,7 +240,7 @@ def _converter(kind: type, mark: str, is_in_doubt: bool) -> Callable[[str], Any]
     def as_float(cell: str) -> float:
         text = cell.translate(_SPACES).removesuffix("%")
         if is_in_doubt and kind is float and grouped.fullmatch(text):
-            raise ValueError(f"a number whose '{other}' cannot stand for thousands (add a 0 to its decimals)")
+            raise _UnclearNumber(f"a number whose '{other}' cannot stand for thousands (add a 0 to its decimals)")
         try:
             return float((text.replace(other, "") if grouped.fullmatch(text) else text).replace(",", "."))
         except ValueError:

@@ -62,7 +62,7 @@ def read_own_csv(path: Path, types: Mapping[str, type] = COLUMNS) -> list[Row]:
     try:
         with path.open(newline="", encoding="utf-8") as stream:
             # A file that is still being written may end in half a line.
-            return [typed_row(row, types) for row in csv.DictReader(line for line in stream if line.endswith("\n"))]
+            return [typed_row(row, types) for row in csv.DictReader(line for line in stream if line[-1] in "\r\n")]
     except FileNotFoundError:
         return []
     except (ValueError, TypeError, AttributeError, csv.Error):
