@@ -20,7 +20,7 @@ rule all:
     default_target: True
     input:
         TREE.report,
-        TREE.figures,
+        TREE.packed_figures,
         report_inputs,
         target_files("layer_costs", "studies"),
         [last_round, derived_files] if EXPERIMENTS else [],

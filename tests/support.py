@@ -93,7 +93,7 @@ class Project:
     def table(self, *arguments, code=0):
         return rows_in(self.meshsweep(*arguments, code=code).stdout)
 
-    def _command(self, profile, arguments):
+    def command(self, profile, arguments):
         return [
             "meshsweep",
             "run",
@@ -104,7 +104,7 @@ class Project:
         ]
 
     def run(self, *arguments, profile=None, code=0):
-        return self.call(*self._command(profile, arguments), code=code)
+        return self.call(*self.command(profile, arguments), code=code)
 
     def measure(self, *arguments, profile=None):
         """Runs as far as the summary. The recommendations and the report take a third of a small sweep's time."""
@@ -123,7 +123,7 @@ class Project:
         self._started.append(process)
 
     def start(self, profile=None):
-        return self.spawn(*self._command(profile, ()))
+        return self.spawn(*self.command(profile, ()))
 
     def end_processes(self):
         for process in self._started:

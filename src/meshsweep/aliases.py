@@ -60,7 +60,6 @@ MOVED = {
     "spec.model_source": "spec.settings.model_source",
     "spec.rates": "spec.run",
     "spec.search_settings": "spec.settings.strategies",
-    "spec.secrets": "spec.job",
     "spec.study": "spec.settings.study",
     "spec.system": "spec.settings.system",
     "spec.table": "spec.tables.csv_files",

@@ -46,6 +46,5 @@ def digest(content: Any, length: int) -> str:
 
 
 def refuse_to_overwrite(output: Path | None, *inputs: Path) -> None:
-    """For a command whose output does not hold all that its input does."""
     if output and output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise InputError(f"{output}: the output would replace its own input; choose another name")

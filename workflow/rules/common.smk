@@ -5,6 +5,7 @@ from pathlib import Path
 from meshsweep.results.attempt import RESULT_FILE, RULE_LOG_FILE, VERDICT_FILE
 from meshsweep.spec.tables.measurements import PROFILE_FILE, STEPS_FILE
 from meshsweep.sweep import hooks
+from meshsweep.sweep.ownership import TARGET_FILES
 
 SWEEP, TARGETS = hooks.open_sweep(workflow, config)
 TREE, PLAN, EXPERIMENTS = SWEEP.tree, SWEEP.files, SWEEP.config.experiments
@@ -14,7 +15,6 @@ TRIAL_FOLDER = TREE.trial("{experiment}", "{run}")
 NETWORK_TABLES = [TREE.network_table(gpus) for gpus in SWEEP.network_counts]
 PARITY_TABLES = [TREE.parity(name) for name in SWEEP.config.verified_experiments]
 BENCH_VERDICTS = {task.folder: task.folder / VERDICT_FILE for task in SWEEP.benches}
-TARGET_FILES = {"layer_costs": ("cost_model.json", "points.csv"), "studies": ("best.csv", "layouts.csv")}
 IS_LOCAL = SWEEP.invocation.setting.backend.name == "local"
 
 # Snakemake hands over more jobs than may be in flight, so that the next one is always at hand.
@@ -54,8 +54,8 @@ def own_environment(wildcards):
     return sys.prefix if Path(sys.prefix, "conda-meta").exists() else None
 
 
-def stored_config(wildcards):
-    return SWEEP.invocation.typed_config
+def results_folder(wildcards):
+    return TREE.root
 
 
 def rounds_so_far(wildcards):

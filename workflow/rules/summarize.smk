@@ -36,7 +36,7 @@ rule calibrate:
     conda:
         own_environment
     params:
-        config=stored_config,
+        results=results_folder,
     message:
         "Fitting the system"
     script:
@@ -93,7 +93,7 @@ rule recommend:
     conda:
         own_environment
     params:
-        config=stored_config,
+        results=results_folder,
     script:
         "../scripts/recommend.py"
 
@@ -110,7 +110,7 @@ rule find_longest:
     conda:
         own_environment
     params:
-        config=stored_config,
+        results=results_folder,
     script:
         "../scripts/find_longest.py"
 
@@ -119,10 +119,11 @@ rule draw_report:
     """The figures, and the page that holds them."""
     input:
         report_inputs,
+        lambda wildcards: hooks.redraw_if_missing(workflow, TREE),
     output:
         page=report(TREE.report, caption="../report/page.rst", category="Answer"),
         figures=report(
-            directory(TREE.figures), patterns=["{name}.png"], caption="../report/figure.rst", category="Figures"
+            directory(TREE.packed_figures), patterns=["{name}.png"], caption="../report/figure.rst", category="Figures"
         ),
     log:
         LOGS / "draw_report.log",
@@ -130,6 +131,6 @@ rule draw_report:
     conda:
         own_environment
     params:
-        config=stored_config,
+        results=results_folder,
     script:
         "../scripts/draw_report.py"

@@ -86,7 +86,7 @@ rule write_cost_model:
     conda:
         own_environment
     params:
-        config=stored_config,
+        results=results_folder,
     script:
         "../scripts/write_cost_model.py"
 
@@ -104,7 +104,7 @@ rule join_study:
     conda:
         own_environment
     params:
-        config=stored_config,
+        results=results_folder,
     script:
         "../scripts/join_study.py"
 

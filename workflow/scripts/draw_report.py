@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+from meshsweep.report.figure_files import copy_own_figures
 from meshsweep.report.of_sweep import write_sweep_report
 from meshsweep.results.tree import Tree
-from meshsweep.spec.settings.config import Config
 from meshsweep.sweep.script_log import logged_to
 
 with logged_to(snakemake.log[0]):
-    write_sweep_report(Tree(Path(snakemake.output.page).parent), Config.stored(snakemake.params.config))
+    tree = Tree(Path(snakemake.params.results))
+    write_sweep_report(tree, tree.read_config())
+    copy_own_figures(tree.figures, tree.packed_figures)
     print(snakemake.output.page)

@@ -3,11 +3,10 @@
 from pathlib import Path
 
 from meshsweep.plan.longest import write_limits
-from meshsweep.results.tree import read_planned
-from meshsweep.spec.settings.config import Config
+from meshsweep.results.tree import Tree, read_planned
 from meshsweep.sweep.script_log import logged_to
 
 with logged_to(snakemake.log[0]):
-    experiment = Config.stored(snakemake.params.config).experiments[snakemake.wildcards.experiment]
+    experiment = Tree(Path(snakemake.params.results)).read_config().experiments[snakemake.wildcards.experiment]
     results = {run: row for summary in snakemake.input.summaries for run, row in read_planned(Path(summary)).items()}
     print(f"{write_limits(Path(snakemake.output.table), experiment, results)} strategies")

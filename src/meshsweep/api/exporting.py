@@ -20,6 +20,7 @@ from meshsweep.export.scripts import SUBMIT_COMMANDS, Scripts, job_file
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import layout_words
 from meshsweep.spec.run import Row, Run
+from meshsweep.spec.secrets import refuse_secrets
 from meshsweep.spec.settings.cluster import Cluster, parse_minutes
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System, load_system
@@ -210,6 +211,10 @@ def export(table: Source, run: str, folder: str | os.PathLike[str], choices: Cho
     real = training.real_training(
         replace(chosen.run, nnodes=placement.nnodes), chosen.experiment, choices.steps, chosen.weights
     )
+    # An earlier release may have stored a config that holds one.
+    refuse_secrets(
+        {"cluster": cluster.model_dump(), "trainer_options": real.training.options, "--weights": chosen.weights}
+    )
     outlook = _checked_outlook(chosen, real.training.run, choices.anyway)
     if not (exported := find_trainer(chosen.run.trainer).export(real, placement)):
         raise InputError(f"{chosen.run.trainer} has no program of its own; {_OTHER_TRAINERS}")
@@ -221,7 +226,7 @@ def export(table: Source, run: str, folder: str | os.PathLike[str], choices: Cho
     comments = [title, *([f"{blanks.MODEL}: {blanks.HINTS[blanks.MODEL]}"] if is_guess else [])]
     scripts = Scripts(chosen.scheduler, cluster, placement, sys.executable if chosen.cluster else None)
     files = scripts.files(exported.program, header_of(chosen.scheduler, chosen.run.model, cluster, request), comments)
-    write_folder(folder, files, force)
+    write_folder(folder, files, ".export.json", "name another folder, or add --force", force)
 
     left = [
         Blank(name, line, mark, blanks.HINTS.get(mark, ""))

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.files import write_atomic
+from meshsweep.export.folder import write_folder
 from meshsweep.launch.launcher import Launcher
 from meshsweep.launch.nccl_tests import saved_rows
-from meshsweep.launch.setting import Setting, settle
+from meshsweep.launch.setting import Setting, settle_under_profile
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan import estimate
 from meshsweep.plan.candidates import Candidates, find_candidates
@@ -29,7 +29,7 @@ class Plan:
     @staticmethod
     def of(loaded: LoadedConfig, profile: str) -> "Plan":
         """`profile` is a scheduler's name or its profile's path."""
-        setting = settle(loaded, Path(profile).name)
+        setting = settle_under_profile(loaded, profile)
         with loaded.blamed():
             return Plan(setting, find_candidates(setting.config))
 
@@ -55,9 +55,12 @@ class Plan:
             task for name in config.layer_costs for task in layer_tasks(config, tasks, name, tree.layer_costs(name))
         ]
         launcher = Launcher(self.setting.backend, self.setting.site, config.system.gpus_per_node or 0, tree.private)
-        for task in jobs:
-            for name, text in launcher.inputs(task, launcher.request(task, Attempt("")))[1].items():
-                write_atomic(folder / task.folder.relative_to(tree.root) / name, text)
+        files = {
+            str(task.folder.relative_to(tree.root) / name): text
+            for task in jobs
+            for name, text in launcher.inputs(task, launcher.request(task, Attempt("")))[1].items()
+        }
+        write_folder(folder, files, ".scripts.json", "name another folder, or delete those files")
         return len(jobs)
 
     def table(self, left_out: bool) -> tuple[list[Row], list[str]]:

@@ -13,6 +13,7 @@ from meshsweep.results.tree import Tree, read_planned
 from meshsweep.results.words import closing_words
 from meshsweep.search.conclusions import summary_rows
 from meshsweep.spec.run import Row, Run
+from meshsweep.sweep.ownership import Ownership, summary_files
 from meshsweep.sweep.plan_files import PlanFiles
 
 
@@ -23,6 +24,8 @@ def summarize_now(results: Path, output: Path | None) -> str:
         output = Path(tempfile.mkdtemp(prefix="meshsweep-"))
         remark = f"{results} cannot be written, so the summaries are in {output}; --output names another folder.\n"
     tree = Tree(results, output)
+    ownership = Ownership(tree, config)
+    ownership.claim(summary_files(tree, config))
     refresh_statuses(tree)
     earlier: dict[Run, Row] = {}
     with contextlib.suppress(InputError):
@@ -30,4 +33,5 @@ def summarize_now(results: Path, output: Path | None) -> str:
     rows = summary_rows(tree, list(earlier.items()))
     write_summaries(tree, rows)
     write_sweep_report(tree, config)
+    ownership.note(summary_files(tree, config))
     return closing_words(rows, tree.report) + remark

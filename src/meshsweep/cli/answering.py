@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from meshsweep.cli.guard import GuardedCommand
 from meshsweep.cli.output import Output, say, show, warn
 from meshsweep.errors import InputError
 from meshsweep.files import write_atomic
@@ -54,7 +54,7 @@ def _tell(answers: Sequence["Answer"], count: int, has_tables: bool) -> None:
         say(answer_text.ratios(winners))
 
 
-class _EachOptionCounts(TyperCommand):
+class _EachOptionCounts(GuardedCommand):
     """Several options of this command may be repeated, so another that is must not quietly lose its first value."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -103,7 +103,7 @@ def best(
 
     if sweep and len(system) > 1:
         raise InputError("--sweep: a sweep runs on one system")
-    if sweep and (sweep.exists() or sweep == output):
+    if sweep and (sweep.exists() or (output and sweep.resolve() == output.resolve())):
         raise InputError(f"--sweep: {sweep} is taken; name a new file")
     of_each = {"gpu_hour_price": gpu_hour_price, "gpu_power_w": gpu_power_w}
     for name in (name for name, values in of_each.items() if values and len(values) != len(system)):
@@ -119,9 +119,10 @@ def best(
         model, gpus, sites, length, tokens, samples, trainer, fp8, _axes(axis or []), train_tokens, min_fit_chance
     )
     answers, on_terminal = answering.answer(question, warn), sys.stdout.isatty()
+    if sweep:
+        write_atomic(sweep, confirming_sweep(question, answers, f"results-{sweep.stem}"))
     if output or not on_terminal:
         show(*answering.table_of(answers, count), output)
     _tell(answers, count, on_terminal)
     if sweep:
-        write_atomic(sweep, confirming_sweep(question, answers, f"results-{sweep.stem}"))
         say(f"Wrote {sweep}. Check it, and start it with: meshsweep run --configfile {shlex.quote(str(sweep))}")

@@ -11,6 +11,7 @@ import typer
 
 import meshsweep
 from meshsweep.cli import answering, exporting, parsing, predicting, rehearsing, sweeps, tables, watching
+from meshsweep.cli.guard import GuardedCommand
 from meshsweep.cli.output import warn
 from meshsweep.errors import InputError, InputWarning
 
@@ -22,6 +23,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for module in (answering, sweeps, watching, tables, predicting, exporting, parsing, rehearsing):
+    for command in module.app.registered_commands:
+        if not (command.cls and issubclass(command.cls, GuardedCommand)):
+            command.cls = GuardedCommand
     app.add_typer(module.app)
 
 

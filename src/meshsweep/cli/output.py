@@ -34,6 +34,13 @@ class Batch:
         say(f"meshsweep: error: {error}")
         self.has_failed = True
 
+    def show(self, rows: Sequence[Row], columns: Sequence[str], output: Path | None, brief: Sequence[str] = ()) -> None:
+        """A part of the rows never goes to a file, where it would pass for all of them."""
+        if not (self.has_failed and output):
+            show(rows, columns, output, brief)
+        elif rows:
+            say(f"{output} was not written. Without -o, the rows of the other files go to standard output.")
+
     def end(self) -> None:
         if self.has_failed:
             raise typer.Exit(2)

@@ -24,7 +24,7 @@ def verdict(logs: Logs, output: Output = None) -> None:
             rows.append({"file": str(log), **vars(read_verdict(log))})
         except InputError as error:
             batch.fail(error)
-    show(rows, ["file", "status", "cause", "evidence"], output)
+    batch.show(rows, ["file", "status", "cause", "evidence"], output)
     batch.end()
 
 
@@ -45,7 +45,7 @@ def trace(
             batch.fail(InputError(f"{path}: the folder holds no .json or .json.gz file"))
     rows = read_ranks(files, warn, batch.fail)
     brief = [*list(TRACE_COLUMNS)[:9], "dispatch_us", "combine_us", "straggler", "device"]
-    show(rows, trace_columns_for(rows, TRACE_COLUMNS), output, trace_columns_for(rows, brief))
+    batch.show(rows, trace_columns_for(rows, TRACE_COLUMNS), output, trace_columns_for(rows, brief))
     batch.end()
 
 
@@ -69,5 +69,5 @@ def network(logs: Logs, output: Output = None) -> None:
             rows += [row | {"source": str(log)} for row in read_network(log)]
         except InputError as error:
             batch.fail(error)
-    show(rows, list(NETWORK_COLUMNS), output)
+    batch.show(rows, list(NETWORK_COLUMNS), output)
     batch.end()

@@ -7,7 +7,7 @@ import typer
 
 from meshsweep.cli.output import Output, say, show, warn
 from meshsweep.errors import InputError
-from meshsweep.files import refuse_to_overwrite, write_atomic
+from meshsweep.files import write_atomic
 
 app = typer.Typer()
 
@@ -48,7 +48,6 @@ def explain(
     from meshsweep.api.sources import Source
     from meshsweep.predict.explanation import EXPLANATION_COLUMNS
 
-    refuse_to_overwrite(output, table)
     title, rows = predicting.explain(Source(table), system, run, layer_costs)
     say(title)
     show(rows, EXPLANATION_COLUMNS, output)
@@ -68,7 +67,6 @@ def calibrate(
     from meshsweep.api.sources import Source
     from meshsweep.predict.calibration import as_yaml
 
-    refuse_to_overwrite(output, table, *(network or []))
     fitted = predicting.calibrate(Source(table), system, network or [], warn)
     write_atomic(output, as_yaml(fitted)) if output else print(as_yaml(fitted), end="")
     if fitted.calibration.median_error is not None:
@@ -90,7 +88,6 @@ def suggest(
     from meshsweep.api import predicting
     from meshsweep.api.sources import Source
 
-    refuse_to_overwrite(output, candidates, *(measured or []))
     tables = [Source(table) for table in measured or []]
     show(*predicting.suggest(Source(candidates), system, tables, count, warn), output, (*_BRIEF, "run_name"))
 
@@ -111,8 +108,6 @@ def dry_run(
 
     if system and not on_device:
         raise InputError("--system: a dry run on fake tensors needs none; add --on-device")
-    if table.suffix in (".yaml", ".yml"):
-        refuse_to_overwrite(output, table)
     device = device_here(table, system) if on_device else None
     if device and device.device == "cpu":
         say("The trials run on a CPU rank, and their times say nothing about GPUs.")
@@ -141,7 +136,6 @@ def cost(
     from meshsweep.costs.model import CostModel
     from meshsweep.costs.queries import cost_table
 
-    refuse_to_overwrite(output, model)
     parts = {"decoder": decoder_layers, "embedding": embedding, "head": head, part: layers}
     sizes = micro_batch_size, seq_len, decoder_seq_len or []
     show(*cost_table(CostModel.load(model), parts, *sizes, tp=tp, recompute=recompute), output)

@@ -2,20 +2,26 @@
 
 import itertools
 import os
-import shutil
 import sys
 from pathlib import Path
 from typing import Annotated, NoReturn
 
 import typer
 
-import meshsweep
 from meshsweep.cli.output import Output, say, show, warn
 from meshsweep.errors import InputError
-from meshsweep.files import refuse_to_overwrite
+from meshsweep.files import write_atomic
+from meshsweep.launch.profiles import find_profile, workflow_folder
+from meshsweep.spec.secrets import refuse_secrets
 
 app = typer.Typer()
 _PASS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+_SNAKEFILE = """\
+# The workflow of the installed meshsweep, for plain `snakemake`. It follows an upgrade.
+from meshsweep.launch.profiles import workflow_folder
+
+workflow.include(workflow_folder() / "Snakefile", overwrite_default_target=True)
+"""
 
 ConfigFiles = Annotated[
     list[Path] | None, typer.Option("--configfile", help="By default, config/config.yaml.", show_default=False)
@@ -23,11 +29,6 @@ ConfigFiles = Annotated[
 Profile = Annotated[
     str, typer.Option(help="Where the sweep is to run: local, slurm, salloc or pbs, or that profile's path.")
 ]
-
-
-def workflow_folder() -> Path:
-    package = Path(meshsweep.__file__).parent
-    return package / "_workflow" if (package / "_workflow").exists() else package.parents[1]
 
 
 def _values_of(option: str, arguments: list[str]) -> list[str]:
@@ -49,27 +50,27 @@ def _snakemake(arguments: list[str]) -> NoReturn:
     for path in _values_of("--configfile", arguments):
         if "__use_yte__" in read_mapping(Path(path)):
             raise InputError(f"{path}: __use_yte__: unknown key; remove it")
-    for index, (option, name) in enumerate(itertools.pairwise(arguments), 1):
-        shipped = workflow_folder() / "profiles" / name
-        if option == "--profile" and name.isalpha() and shipped.is_dir() and not Path(name).exists():
-            arguments[index] = str(shipped)
+    # Snakemake logs its command line.
+    refuse_secrets({"the command line": arguments})
+    for index, (before, word) in enumerate(itertools.pairwise(["", *arguments])):
+        if before == "--profile" or word.startswith("--profile="):
+            option, equals, name = word.partition("=") if before != "--profile" else ("", "", word)
+            arguments[index] = f"{option}{equals}{find_profile(name)}"
     snakefile = ["--snakefile", str(workflow_folder() / "Snakefile")]
     os.execv(sys.executable, [sys.executable, "-m", "meshsweep.sweep.brief", *snakefile, *arguments])
 
 
 @app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="[DIR]")] = Path()) -> None:
-    """Write a config, examples and profiles. Files that exist are kept."""
+    """Write a config, examples, profiles and a Snakefile. Files that exist are kept."""
     source = workflow_folder()
     files = [path for name in ("config", "profiles") for path in sorted((source / name).rglob("*")) if path.is_file()]
-    # The default profile stays with the workflow, so that an upgrade can change it.
-    for path in (path for path in files if path.parent.name not in ("default", "__pycache__")):
-        target = folder / path.relative_to(source)
-        if target.exists():
-            say(f"kept {target}")
+    contents = {path.relative_to(source): path.read_bytes() for path in files if path.parent.name != "__pycache__"}
+    for name, content in (contents | {Path("Snakefile"): _SNAKEFILE.encode()}).items():
+        if (folder / name).exists():
+            say(f"kept {folder / name}")
         else:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(path, target)
+            write_atomic(folder / name, content)
     say(f"The config is {folder / 'config/config.yaml'}. In {folder.absolute()}, start it with: meshsweep run")
 
 
@@ -101,12 +102,12 @@ def plan(
     from meshsweep.spec.settings.loading import load_config
     from meshsweep.spec.tables.columns import BRIEF_PLAN
 
-    refuse_to_overwrite(output, *(configfile or []))
     found = Plan.of(load_config(configfile or []), profile)
+    written = found.write_scripts(scripts) if scripts else 0
     show(*found.table(left_out), output, [*BRIEF_PLAN[:-1], "reason"] if left_out else BRIEF_PLAN)
     say(found.words())
     if scripts:
-        say(f"Wrote the scripts of {found.write_scripts(scripts):,} jobs to {scripts}.")
+        say(f"Wrote the scripts of {written:,} jobs to {scripts}.")
     for gap in found.warnings:
         warn(gap)
 
@@ -141,7 +142,7 @@ def retry(
         overrides += [] if results else [f"results={tree.root}"]
     scheduler = tree.read_state().get("scheduler", "local")
     if scheduler != "local" and "--profile" not in options:
-        arguments += ["--profile", str(workflow_folder() / "profiles" / scheduler)]
+        arguments += ["--profile", scheduler]
     if "--config" in arguments:
         place = arguments.index("--config") + 1
         _snakemake([*arguments[:place], *overrides, *arguments[place:]])
@@ -165,6 +166,6 @@ def doctor(
 
     if selftest:
         say("The self-test takes some minutes once its job has started.")
-    rows = list(examine(configfile or [], Path(profile).name, wait, selftest))
+    rows = list(examine(configfile or [], profile, wait, selftest))
     show(rows, CHECK_COLUMNS)
     raise typer.Exit(int(any(row["result"] == "problem" for row in rows)))

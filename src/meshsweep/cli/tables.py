@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from meshsweep.cli.output import Batch, Output, say, show, warn
-from meshsweep.files import refuse_to_overwrite
 
 app = typer.Typer()
 
@@ -35,12 +34,11 @@ def import_(
     from meshsweep.spec.tables.columns import BRIEF_RESULT
     from meshsweep.spec.tables.csv_files import run_table_columns, versioned
 
-    refuse_to_overwrite(output, *paths)
     batch, described = Batch(), load_system(system) if system else None
     rows = [row for path in paths for row in import_rows(path, described, batch.fail, _say_left_out)]
     if rows:
-        show(versioned(rows), run_table_columns(rows), output, BRIEF_RESULT)
         doubtful = sum("doubt" in row for row in rows)
+        batch.show(versioned(rows), run_table_columns(rows), output, BRIEF_RESULT)
         say(
             f"{len(rows)} runs: {status_counts(rows)}."
             + (f" {doubtful} are doubtful; see the column doubt." if doubtful else "")
@@ -81,8 +79,6 @@ def compare(
     from meshsweep.api.sources import Source
     from meshsweep.results.comparison import COMPARISON_COLUMNS
 
-    paths = [path for path in (old, new) if path]
-    refuse_to_overwrite(output, *paths)
     found = comparing.compare(Source(old), Source(new) if new else None, systems=system or (), warn=warn)
     figures = ("old_status", "new_status", "ratio") if found.has_predictions else ("change_pct", "noise_pct", "cause")
     show(found.changes, COMPARISON_COLUMNS, output, ("change", "model", "gpus", "layout", *figures))

@@ -14,7 +14,7 @@ from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.probe import probe, selftest
 from meshsweep.launch.schedulers.options import with_site_options
 from meshsweep.launch.schedulers.slurm_options import sbatch_options
-from meshsweep.launch.setting import Setting, settle
+from meshsweep.launch.setting import Setting, settle_under_profile
 from meshsweep.launch.site import Request
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan.candidates import find_candidates
@@ -158,17 +158,17 @@ def _one_gpu_launcher(setting: Setting, request: Request) -> list[str]:
     return ["srun", "--nodes=1", "--ntasks=1", "--overlap", *for_srun] if setting.backend.name == "salloc" else []
 
 
-def examine(paths: Sequence[Path], scheduler: str, wait_s: float, with_selftest: bool = False) -> Iterator[Row]:
+def examine(paths: Sequence[Path], profile: str, wait_s: float, with_selftest: bool = False) -> Iterator[Row]:
     """Stops at a problem that the later checks would only repeat."""
     name, mend = "config", "correct that key"
     try:
         loaded = load_config(paths)
         yield _check(name, loaded.source)
         name, mend = "scheduler and partition", "run this on a login node, with the right profile and partition"
-        setting = settle(loaded, scheduler)
+        setting = settle_under_profile(loaded, profile)
         site, config = setting.site, setting.config
         ranks = config.system.gpus_per_node or "any number of"
-        yield _check(name, f"{scheduler}: {len(site.nodes) or 'unlisted'} nodes, {ranks} ranks on each")
+        yield _check(name, f"{setting.backend.name}: {len(site.nodes) or 'unlisted'} nodes, {ranks} ranks on each")
         name, mend = "plan", "change those axes"
         runs = find_candidates(config).runs
         yield _plan(setting, runs)

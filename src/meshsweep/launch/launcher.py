@@ -37,11 +37,13 @@ class Task:
     hardware: Hardware | None = None
     former_key: str = ""  # what 0.1.0 made of the same config, if that differs
     trial: "Task | None" = None  # on one device, which may show that this run cannot fit
+    earlier_key: str = ""  # of the same settings with a credential written into them
 
     def is_measured_by(self, attempt: Attempt) -> bool:
         """Whether the attempt is of this job's settings. One that failed under 0.1.0's misreading of them is not."""
         has_result = not attempt.verdict or attempt.verdict.status in ("completed", "oom", "skipped")
-        return attempt.key == self.job.key or (attempt.key == self.former_key and has_result and not attempt.version)
+        is_same = attempt.key in (self.job.key, self.earlier_key or self.job.key)
+        return is_same or (attempt.key == self.former_key and has_result and not attempt.version)
 
     @staticmethod
     def read(folder: Path, nodes: Sequence[str] = ()) -> "Task":

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from meshsweep.results.attempt import CANNOT_WRITE_CODE, EXIT_FILE, LOG_FILE, STATUS_FILE
+from meshsweep.spec.secrets import referred_variable
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.tables.measurements import ATTEMPT_FILE
 
@@ -69,13 +70,18 @@ def origin_of(folder: Path) -> Path | None:
     return None
 
 
+def _shell_value(value: str) -> str:
+    source = referred_variable(value)
+    return f'"${{{source}:?is not set, and cluster.env refers to it}}"' if source else shlex.quote(value)
+
+
 def environment_lines(cluster: Cluster) -> list[str]:
     return [
         *(f"module use {shlex.quote(folder)}" for folder in cluster.module_paths),
         *(f"module load {shlex.join(modules.split())}" for modules in cluster.modules),
         cluster.setup.strip(),
         *(f"unset {name}" for name in cluster.unset_env),
-        *(f"export {name}={shlex.quote(value)}" for name, value in cluster.env.items()),
+        *(f"export {name}={_shell_value(value)}" for name, value in cluster.env.items()),
     ]
 
 

@@ -1,9 +1,11 @@
 """A config with what depends on where it runs filled in: the device, the GPUs of a node and the scheduler."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from meshsweep.errors import InputError
+from meshsweep.launch.profiles import find_profile
 from meshsweep.launch.schedulers.backend import Backend
 from meshsweep.launch.schedulers.registry import open_backend
 from meshsweep.launch.schedulers.slurm_options import with_inherited_defaults
@@ -15,6 +17,7 @@ from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.loading import LoadedConfig
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import validate
+from meshsweep.spec.settings.yaml_file import read_mapping
 from meshsweep.text import read_text
 from meshsweep.trainers import find_trainer
 
@@ -40,6 +43,28 @@ def settle(loaded: LoadedConfig, scheduler: str) -> Setting:
         system = _settled_system(config.system, site, scheduler, tree)
     settled = config.model_copy(update={"system": system, "experiments": experiments})
     return Setting(settled, tree, backend, site, _as_formerly_read(loaded, system))
+
+
+def settle_under_profile(loaded: LoadedConfig, profile: str) -> Setting:
+    """Outside the workflow, with the scheduler, the partition and the account that the profile gives its runs."""
+    path = find_profile(profile) / "config.yaml"
+    settings = read_mapping(path) if path.is_file() else {}
+    defaults, chosen = _resources(settings.get("default-resources")), _resources(settings.get("set-resources"))
+    chosen = _resources(chosen.get("train")) | {name.removeprefix("train:"): value for name, value in chosen.items()}
+    cluster, given = loaded.config.cluster, {}
+    for key in ("partition", "account"):
+        if value := chosen.get(f"slurm_{key}") or getattr(cluster, key) or defaults.get(f"slurm_{key}"):
+            given[key] = str(value).strip("'\"")
+    validate(Cluster, given)
+    config = loaded.config.model_copy(update={"cluster": cluster.model_copy(update=given)})
+    return settle(replace(loaded, config=config), defaults.get("scheduler") or Path(profile).name)
+
+
+def _resources(given: Any) -> dict[str, Any]:
+    """A profile has them as a mapping, or as a list of NAME=VALUE."""
+    if isinstance(given, list):
+        return {name: value for name, _, value in (str(item).partition("=") for item in given)}
+    return dict(given) if isinstance(given, dict) else {}
 
 
 def settled_cluster(cluster: Cluster, scheduler: str) -> Cluster:

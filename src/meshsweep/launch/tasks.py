@@ -19,8 +19,6 @@ from meshsweep.spec.settings.config import Config
 from meshsweep.spec.tables.measurements import TRIAL_STEPS
 from meshsweep.trainers import find_trainer
 
-_STACK = {"modules", "setup", "prefix", "python", "launch_options", "constraint", "module_paths", "bind_cores"}
-
 
 class Tasks:
     def __init__(self, config: Config, tree: Tree, formerly: Config | None = None) -> None:
@@ -28,7 +26,8 @@ class Tasks:
         self.former = Tasks(formerly, tree) if formerly else None
         self._config = config
         self._tree = tree
-        stack = config.cluster.model_dump(include=_STACK, exclude_defaults=True)
+        self.earlier_keys: dict[str, str] = {}  # by today's key, those from before a credential left the config
+        stack = config.cluster.software
         self._stack = digest(stack, 12) if stack else ""
 
     def job(self, gpus: int, **work: Any) -> Job:
@@ -57,7 +56,11 @@ class Tasks:
     def task(self, folder: Path, job: Job, **hooks: Any) -> Task:
         former_key = self.former.key_of(job) if self.former else ""
         system = self._config.system
-        return Task(folder, job, wall_s(job, system), hardware=system.hardware(), former_key=former_key, **hooks)
+        hooks |= {
+            "former_key": former_key,
+            "earlier_key": self.earlier_keys.get(job.key, "") if self.earlier_keys else "",
+        }
+        return Task(folder, job, wall_s(job, system), hardware=system.hardware(), **hooks)
 
     def key_of(self, job: Job) -> str:
         """The key that the job has with this config's environment and trainer options."""

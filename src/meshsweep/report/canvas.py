@@ -13,6 +13,8 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, NullFormatter
 
+from meshsweep.report.figure_files import DPI, WIDTH_IN
+
 # Okabe and Ito's colours, which stay apart under every kind of colour blindness. Markers differ as well.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 MARKERS = "osD^vPX*"
@@ -49,7 +51,7 @@ def styled() -> Iterator[None]:
 def panels(count: int = 1, columns: int = 3, height_in: float = 3.4, **options: Any) -> tuple[Figure, list[Axes]]:
     columns = min(count, columns)
     rows = -(-count // columns)
-    figure = Figure(figsize=(9.6, height_in * rows + 0.3), dpi=110, layout="constrained")
+    figure = Figure(figsize=(WIDTH_IN, height_in * rows + 0.3), dpi=DPI, layout="constrained")
     axes = list(figure.subplots(rows, columns, squeeze=False, **options).flat)
     for spare in axes[count:]:
         spare.remove()

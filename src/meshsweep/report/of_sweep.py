@@ -8,6 +8,7 @@ from meshsweep.health.findings import HEALTH_COLUMNS, HEALTH_FILE
 from meshsweep.plan.longest import LIMIT_COLUMNS
 from meshsweep.report import size_figures, study_figures
 from meshsweep.report.canvas import Picture, styled
+from meshsweep.report.figure_files import remove_own_figures
 from meshsweep.report.page import Report, Section, sections_of, write_report
 from meshsweep.report.tables import table_of
 from meshsweep.results.outcome import status_row
@@ -148,4 +149,5 @@ def write_sweep_report(tree: Tree, config: Config) -> None:
 
     source = _source_words(rows, config)
     report = Report(source, rows, network, warning, sections, remarks, system_of, cost_of, tree.summary)
+    remove_own_figures(tree.figures)
     write_report(report, tree.report, tree.figures)

@@ -16,6 +16,7 @@ from meshsweep.report import memory_figures, speed_figures, time_figures
 from meshsweep.report.breakdowns import MEANINGS, breakdowns
 from meshsweep.report.canvas import Picture, styled
 from meshsweep.report.decisions import Decision, panel
+from meshsweep.report.figure_files import write_figures
 from meshsweep.report.run_cards import NUMBER, export_commands, run_cards
 from meshsweep.report.tables import Table, table_of, words
 from meshsweep.results.frames import grouped
@@ -223,9 +224,8 @@ def write_report(report: Report, path: Path, figure_folder: Path | None = None) 
         all_runs=_all_runs(report.rows),
     )
     if figure_folder:
-        figure_folder.mkdir(parents=True, exist_ok=True)
-        for picture in [*pictures, *(picture for section in report.sections for picture in section.pictures)]:
-            write_atomic(figure_folder / f"{picture.name}.png", picture.png)
+        drawn = [*pictures, *(picture for section in report.sections for picture in section.pictures)]
+        write_figures(figure_folder, [(picture.name, picture.png) for picture in drawn])
     write_atomic(path, page)
 
 

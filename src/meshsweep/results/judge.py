@@ -9,6 +9,7 @@ from meshsweep.parse.signatures import Weight
 from meshsweep.parse.streams import without_colour
 from meshsweep.parse.verdict import Finding, examine
 from meshsweep.results.attempt import CANNOT_WRITE_CODE, EXIT_FILE, LOG_FILE, read_exit
+from meshsweep.spec.secrets import without_secrets
 from meshsweep.spec.status import Verdict
 
 # What ranks report when a peer is taken from them.
@@ -72,7 +73,7 @@ def _with_last_words(found: Finding, log: Path) -> Verdict:
         before = without_colour(stream.read(found.offset - start)).decode(errors="replace")
     lines = re.findall(rf"^\[rank{exited[1]}@[^\]]*\] +(\S.*)", before, re.MULTILINE)
     last_words = f" after: {' '.join(lines[-1].split())[:400]}" if lines else ""
-    return replace(found.verdict, evidence=found.verdict.evidence + last_words)
+    return replace(found.verdict, evidence=found.verdict.evidence + without_secrets(last_words))
 
 
 def _last_line(log: Path) -> str:

@@ -78,6 +78,15 @@ class Tree:
         return self.private / "state.json"
 
     @property
+    def earlier_keys(self) -> Path:
+        return self.private / "earlier_keys.json"
+
+    @property
+    def packed_figures(self) -> Path:
+        """A copy for `snakemake --report`. Snakemake deletes a rule's folder whole, so it gets one of its own."""
+        return self.private / "figures"
+
+    @property
     def cancel_request(self) -> Path:
         return self.private / "cancel"
 

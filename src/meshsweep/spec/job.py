@@ -166,15 +166,6 @@ def read_run(path: Path) -> Run:
     return read_training(path).run
 
 
-_SECRET_NAME = re.compile(r"(?:^|_)(?:TOKEN|SECRET|PASSWORD|PASSWD|KEY|APIKEY|CREDENTIALS?|AUTH)(?:_|$)", re.IGNORECASE)
-_URL_LOGIN = re.compile(r"://[^/\s]+@")
-
-
-def is_secret(name: str, value: str) -> bool:
-    """Whether an environment variable looks like a credential."""
-    return bool(_SECRET_NAME.search(name) or _URL_LOGIN.search(value))
-
-
 def is_gpu_model(gpu_model: str, device_name: str) -> bool:
     """By whole words, since H200 is part of GH200. An empty model stands for any device."""
     return not gpu_model or bool(re.search(rf"(?<![^\W_]){re.escape(gpu_model)}(?![^\W_])", device_name, re.IGNORECASE))

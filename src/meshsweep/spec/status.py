@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from meshsweep.spec.secrets import without_secrets
+
 STATUSES = ("init", "pending", "running", "completed", "oom", "timeout", "fail", "skipped")
 
 STATUS_OF_CAUSE = {
@@ -29,4 +31,4 @@ class Verdict:
 
     @staticmethod
     def failure(cause: str, evidence: str) -> "Verdict":
-        return Verdict(STATUS_OF_CAUSE[cause], cause, evidence)
+        return Verdict(STATUS_OF_CAUSE[cause], cause, without_secrets(evidence))

@@ -20,11 +20,14 @@ from meshsweep.errors import InputError
 from meshsweep.health.findings import HEALTH_COLUMNS, HEALTH_FILE, words_on
 from meshsweep.launch.disk import why_no_room
 from meshsweep.launch.setting import settle, settled_cluster
+from meshsweep.report.figure_files import copy_own_figures
+from meshsweep.results.tree import Tree
 from meshsweep.results.words import closing_words
 from meshsweep.spec.settings.loading import DEFAULT_CONFIG, LoadedConfig, load_config, overrides_in
 from meshsweep.spec.tables.csv_files import read_own_csv
 from meshsweep.sweep import rule_scripts
 from meshsweep.sweep.console import Console
+from meshsweep.sweep.internals import require_internals
 from meshsweep.sweep.invocation import Invocation
 from meshsweep.sweep.options import TIMED_RULES, SnakemakeOptions, rule_of
 from meshsweep.sweep.scheduling import adapt_scheduler
@@ -94,13 +97,26 @@ def _open_invocation(workflow: Any, loaded: LoadedConfig, options: SnakemakeOpti
     return invocation
 
 
+def _pack_earlier_figures(tree: Tree) -> None:
+    """Up to 0.2.0, `snakemake --report` read the figures themselves."""
+    if tree.state.exists() and tree.figures.is_dir() and not tree.packed_figures.exists():
+        with contextlib.suppress(OSError):
+            copy_own_figures(tree.figures, tree.packed_figures)
+
+
 def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets]:
+    with _one_message(False):
+        require_internals(workflow)
     options = SnakemakeOptions(workflow)
     with _one_message(options.is_module):
         loaded = _load(workflow, config)
         invocation = _open_invocation(workflow, loaded, options)
         with loaded.blamed():
             sweep, targets = Sweep(invocation), Targets(invocation)
+        if options.is_module:
+            # Its `onstart` never runs.
+            invocation.ownership.check_all()
+    _pack_earlier_figures(sweep.tree)
     if BRIEF.is_wanted and not options.is_module:
         BRIEF.console = Console.take_over(workflow, sweep)
     return sweep, targets
@@ -120,6 +136,13 @@ def force_if_missing(workflow: Any, job_list: Path) -> list[Path]:
     """
     if not job_list.exists():
         workflow.dag.forcefiles.add(str(job_list))
+    return []
+
+
+def redraw_if_missing(workflow: Any, tree: Tree) -> list[Path]:
+    """The folder of figures is no rule's output, since it may hold the user's files."""
+    if not tree.figures.exists():
+        workflow.dag.forcefiles.add(str(tree.report))
     return []
 
 
@@ -144,9 +167,11 @@ def on_start(workflow: Any, sweep: Sweep, targets: Targets) -> None:
                 "the executor and the scheduler disagree; use one of the profiles in profiles/, and repeat its "
                 "scheduler=... in your own --default-resources"
             )
+        invocation.ownership.check_all()
         for pending in (sweep.pending, *(target.pending for target in targets.planned())):
             invocation.check(pending.values())
         invocation.start()
+        invocation.refresh_stored_config()
     if invocation.is_module:
         return
 

@@ -1,6 +1,7 @@
 """What every target of one invocation shares: the lock, the launcher and the supervisor."""
 
 import atexit
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -8,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import yaml
 from snakemake.io import ancient
 
+from meshsweep.errors import InputError
 from meshsweep.files import write_atomic
 from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.lock import wait_for_lock
+from meshsweep.launch.moved_secrets import earlier_keys, keep_earlier_keys
 from meshsweep.launch.setting import Setting
 from meshsweep.launch.staging import Staging, record_hardware
 from meshsweep.launch.tasks import Tasks
@@ -23,6 +25,8 @@ from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.status import Verdict
 from meshsweep.sweep.job_list import JobInputs
 from meshsweep.sweep.options import rule_of
+from meshsweep.sweep.ownership import Ownership
+from meshsweep.sweep.plan_files import plan_digest
 from meshsweep.sweep.supervisor import Supervisor, say
 
 _PROGRESS_EVERY = 1000
@@ -33,13 +37,14 @@ class Invocation:
         self.setting = setting
         self.config, self.tree = setting.config, setting.tree
         self.tasks = Tasks(self.config, self.tree, setting.formerly)
+        self.tasks.earlier_keys = earlier_keys(self.tree, self.config)
         self.launcher = Launcher(
             setting.backend, setting.site, self.config.system.gpus_per_node or 0, self.tree.private, cluster_of
         )
         self._staging = Staging(self.launcher, self.config)
         self.proofs = self._staging.proofs
         self.supervisor = Supervisor(self.tree, self.launcher, self.proofs)
-        self.typed_config = self.config.to_stored()
+        self.ownership = Ownership(self.tree, self.config)
         self.is_module = False  # whether another workflow uses this one, and so owns the process
         self.is_leaving = False
         self.before_start: Callable[[], None] = lambda: None
@@ -71,12 +76,24 @@ class Invocation:
                 self.setting.backend.inherited_fds = [wait_for_lock(self.tree)]
                 self.supervisor.start()
                 atexit.register(self.supervisor.stop)
+                atexit.register(self.ownership.note_claimed)
                 self._has_started = True
+
+    def _store_config(self) -> None:
+        record_hardware(self.tree, self.config)
+        keep_earlier_keys(self.tree, self.tasks.earlier_keys)
+        write_atomic(self.tree.config, self.config.to_yaml())
+
+    def refresh_stored_config(self) -> None:
+        """The rules' scripts read it. As their parameter, its commands would appear in `snakemake --report`."""
+        with contextlib.suppress(InputError):
+            if plan_digest(self.tree.read_config(), None) == plan_digest(self.config, None):
+                return
+        self._store_config()
 
     def stage(self, tasks: list[Task]) -> None:
         self.start()
-        record_hardware(self.tree, self.config)
-        write_atomic(self.tree.config, yaml.safe_dump(self.typed_config, sort_keys=False))
+        self._store_config()
         if tasks:
             self.tree.update_state(scheduler=self.setting.backend.name)
         for count, task in enumerate(tasks, 1):

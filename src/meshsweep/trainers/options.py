@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from meshsweep.errors import InputError
-from meshsweep.spec.job import is_secret
+from meshsweep.spec.secrets import is_secret
 from meshsweep.spec.settings.validation import existing_path
 from meshsweep.spec.settings.yaml_file import read_mapping
 from meshsweep.text import read_text
@@ -36,7 +36,7 @@ def _checked(config: dict[str, Any]) -> dict[str, Any]:
         count += 1
         if count > _MAX_VALUES:
             raise ValueError(f"it has over {_MAX_VALUES:,} values")
-        if isinstance(value, str) and len(value) >= 16 and is_secret(str(key), value):
+        if isinstance(value, str) and is_secret(str(key), value):
             raise ValueError(f"{key} looks like a credential, and would be written to files; export it instead")
         waiting += (
             value.items()

@@ -5,12 +5,12 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from meshsweep.spec.job import is_secret
-from meshsweep.spec.settings.validation import ExistingPath, KeyProblem, Section, shown
+from meshsweep.spec.settings.validation import ExistingPath, Section, shown
 from meshsweep.spec.settings.values import Count, Index, Positive, Several, split_options
 
 _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 _WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?) *(|m|min|h|d)")
+_SOFTWARE = {"modules", "setup", "prefix", "python", "launch_options", "constraint", "module_paths", "bind_cores"}
 _UNIT_MINUTES = {"": 1, "m": 1, "min": 1, "h": 60, "d": 1440}
 
 
@@ -79,9 +79,9 @@ class Cluster(Section):
     max_jobs: Count = 50
     """Jobs queued or running at once."""
     max_wait: Minutes | None = None
-    """A job that has queued for this long is withdrawn, and its run is `rejected`. By default there is no limit."""
+    """A job that has queued for this long is withdrawn, and its run is `rejected`. By default, a week."""
     max_refusal: Minutes = 30
-    """The workflow stops when a submit limit has refused it for this long, with none of its jobs in the queue."""
+    """How long [a refusal or a hold that may not pass](../docs/sites.md#refusals) is waited for."""
     poll_s: Positive = 5
     """Seconds between two questions to the scheduler."""
     module_paths: Several[str] = ()
@@ -102,7 +102,7 @@ class Cluster(Section):
     bind_cores: bool = False
     """Binds each GPU rank to the cores of its GPU's NUMA node."""
     env: dict[Variable, Text] = Field(default_factory=dict)
-    """Variables to set, taken literally. Export credentials in your shell instead: jobs inherit them."""
+    """Variables to set, taken literally. A whole `${NAME}` is [the job's variable](../docs/slurm.md#credentials)."""
     unset_env: Several[Variable] = ()
     """Variables to remove."""
     retries: Index = 3
@@ -118,10 +118,7 @@ class Cluster(Section):
         split_options(options)
         return options
 
-    @field_validator("env")
-    @classmethod
-    def _no_secrets(cls, env: dict[str, str]) -> dict[str, str]:
-        for name, value in env.items():
-            if is_secret(name, value):
-                raise KeyProblem(name, "looks like a credential, and would be written to files; export it instead")
-        return env
+    @property
+    def software(self) -> dict[str, Any]:
+        """The settings that choose a job's software and its kind of node, where they are not the defaults."""
+        return self.model_dump(include=_SOFTWARE, exclude_defaults=True)

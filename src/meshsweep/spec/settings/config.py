@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import yaml
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
 
 from meshsweep.errors import suggestion
@@ -132,6 +133,9 @@ class Config(Section):
             # Written out, it would overrule Snakemake's --retries.
             del plain["cluster"]["retries"]
         return plain
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_stored(), sort_keys=False)
 
     @field_validator("experiments", "layer_costs", "studies", mode="before")
     @classmethod

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.errors import InputError
+from meshsweep.spec.secrets import refuse_secrets
 from meshsweep.spec.settings.config import WORK_SECTIONS, Config
 from meshsweep.spec.settings.text_values import resolved
 from meshsweep.spec.settings.validation import validate
@@ -51,6 +52,7 @@ def load_config(
     source = " + ".join([*map(_short, paths), *(["--config"] if overrides else [])])
     folder = paths[-1].parent if paths else Path()
     with _naming(source):
+        refuse_secrets(given)
         config = validate(Config, given, folder)
     return LoadedConfig(config, source, folder, _as_formerly_read(given, config, folder))
 

@@ -13,8 +13,9 @@ from typing import Any
 
 import meshsweep
 from meshsweep.files import write_json
-from meshsweep.spec.job import Job, is_secret
+from meshsweep.spec.job import Job
 from meshsweep.spec.records import FORMAT_VERSION
+from meshsweep.spec.secrets import HIDDEN, is_secret, referred_variable
 from meshsweep.spec.tables.measurements import ENVIRONMENT_FILE
 
 _RECORDED_PREFIXES = ("NCCL_", "RCCL_", "TORCH_NCCL_", "GLOO_", "FI_", "UCX_", "CUDA_", "PYTORCH_", "OMP_")
@@ -25,6 +26,17 @@ def allocator_default(chosen: Collection[str]) -> dict[str, str]:
     """Segments that grow keep fragmentation from slowing or failing a run. `chosen` has the user's variables."""
     is_chosen = any(re.fullmatch(r"PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF", name) for name in chosen)
     return {} if is_chosen else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
+
+
+def configured_variables(job: Job) -> dict[str, str]:
+    """`cluster.env`. The job's script has resolved each `${NAME}`, but a launcher may pass on only NAME itself."""
+    variables = {}
+    for name, value in job.env.items():
+        if not (source := referred_variable(value)):
+            variables[name] = value
+        elif name not in os.environ and source in os.environ:
+            variables[name] = os.environ[source]
+    return variables
 
 
 def node_name() -> str:
@@ -64,7 +76,7 @@ def record_environment(
 ) -> None:
     """`ranks` has the place of each."""
     variables = {
-        name: "(hidden)" if is_secret(name, value) else value
+        name: HIDDEN if is_secret(name, value) or referred_variable(job.env.get(name, "")) else value
         for name, value in sorted(os.environ.items())
         if name.startswith(_RECORDED_PREFIXES) or name in job.env
     }

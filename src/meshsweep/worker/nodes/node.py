@@ -102,7 +102,7 @@ def _set_variables(job: Job, for_torch: dict[str, str]) -> None:
         "MESHSWEEP_RUN_DIR": str(Path.cwd()),
     }
     ours |= {"PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1"}
-    os.environ.update(for_torch | ours | job.env)
+    os.environ.update(for_torch | ours | environment.configured_variables(job))
 
 
 def _import_for_ranks(job: Job) -> None:
