@@ -6,7 +6,6 @@ import contextlib
 import getpass
 import os
 import random
-import signal
 import subprocess
 import sys
 import tempfile
@@ -77,13 +76,13 @@ class Sweep:
 
     def stop_the_scheduler(self):
         scheduler = int((self.cluster.folder / "slurmctld.pid").read_text())
-        os.kill(scheduler, signal.SIGSTOP)
+        self.call("bash", "-c", f"kill -STOP {scheduler}")
         try:
             # Longer than SLURM's commands wait for an answer.
             time.sleep(10)
             yield
         finally:
-            os.kill(scheduler, signal.SIGCONT)
+            self.call("bash", "-c", f"kill -CONT {scheduler}")
 
     def limit_submissions(self):
         limit = ("sacctmgr", "--immediate", "modify", "user", getpass.getuser(), "set")
@@ -167,7 +166,8 @@ def main():
     parser.add_argument("--faults", type=int, default=1000, help="the most that strike")
     parser.add_argument("--keep", type=Path, help="a new folder for a copy of the sweep")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch, rehearsal_cluster() as cluster, small_disk(Path(scratch, "results")):
+    # The cluster may not see a mount that is made after it has started.
+    with tempfile.TemporaryDirectory() as scratch, small_disk(Path(scratch, "results")), rehearsal_cluster() as cluster:
         sweep, began = Sweep(Path(scratch), cluster, random.Random(options.seed)), time.monotonic()
         (sweep.folder / "alive").mkdir()
         cheap_sweep(sweep.folder, options.runs, BEFORE, cluster={"poll_s": 1, "max_jobs": min(50, options.runs // 10)})

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from support import IS_FIRST_ATTEMPT, ROOT, scripted, thorough, wait_for
 
+from meshsweep.launch.rehearsal import node_memory_mib
 from meshsweep.spec.tables.csv_files import read_own_csv, write_run_table
 
 pytestmark = pytest.mark.slow
@@ -181,7 +182,7 @@ def test_resources_reach_the_job(project, profile):
     # Snakemake's own default for memory, of 1 GB, is no request of the user's.
     project.configure({"b": scripted()}, cluster=QUICK)
     project.run("plan", "--default-resources", "runtime=9", profile=profile)
-    assert options_of(project.folders("b")[0]) == {"time=9", *(["mem=8000M"] if profile else [])}
+    assert options_of(project.folders("b")[0]) == {"time=9", *([f"mem={node_memory_mib() // 4}M"] if profile else [])}
 
 
 def test_a_slow_network_lengthens_the_time_limit(project):

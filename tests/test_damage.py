@@ -99,7 +99,8 @@ def test_a_copy_of_a_running_sweep_loses_no_run_and_harms_none(project, cluster)
 @pytest.mark.parametrize("profile", [thorough(None), "slurm"], ids=["local", "slurm"])
 def test_a_full_disk_stops_submissions_and_spoils_no_row(project, small_disk, profile, request):
     if profile:
-        project.env["SLURM_CONF"] = str(request.getfixturevalue("cluster").conf)
+        # A cluster that was started before the mount would not see it.
+        project.env["SLURM_CONF"] = str(request.getfixturevalue("start_cluster")(has_accounting=False).conf)
     # More than the rest of the log's last page, so that this output is lost.
     chatty = f"touch ready; {GATE}; seq 3000; touch written"
     project.configure({"a": scripted(chatty, micro_batch_size=[1, 2, 4])}, cluster={"poll_s": 0.5, "max_jobs": 1})

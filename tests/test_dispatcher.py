@@ -10,7 +10,7 @@ from meshsweep.errors import InputError
 from meshsweep.launch import dispatcher as dispatching
 from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.node_faults import NodeFaults
-from meshsweep.launch.schedulers.backend import Backend, NotNow, OverLimit, Rejected, Seen, Unavailable
+from meshsweep.launch.schedulers.backend import Backend, Closed, NotNow, OverLimit, Rejected, Seen, Unavailable
 from meshsweep.launch.site import Site
 from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.results.attempt import read_attempt
@@ -221,3 +221,71 @@ def test_a_submit_limit_that_our_jobs_do_not_explain_is_waited_for_only_so_long(
     with pytest.raises(InputError, match=r"spent allocation.*AssocMaxSubmitJobLimit"):
         bench.end(1)
     assert (bench.verdicts, bench.attempt(2).verdict) == ({"1": "completed"}, None)
+
+
+def test_a_closed_queue_stops_the_workflow_and_fails_no_run(tmp_path, monkeypatch):
+    bench, hours = Bench(tmp_path), itertools.count(1)
+    bench.queue.refusals = [(Closed("Queue is not enabled"), False)] * 9
+    monkeypatch.setattr(time, "monotonic", lambda: next(hours) * 3600)
+    with pytest.raises(InputError, match="Queue is not enabled"):
+        bench.add(1)
+    assert not bench.verdicts
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """In seconds, which pass only when a test says so."""
+    now = [1.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(dispatching, "_SETTLE_S", 5)
+
+    def advance(bench, seconds):
+        now[0] += seconds
+        bench.turn()
+
+    return advance
+
+
+def test_a_job_that_the_scheduler_hides_is_alive_while_it_writes(tmp_path, clock):
+    bench = Bench(tmp_path)
+    bench.add(1)
+    hidden = bench.queue.jobs.copy()
+    bench.queue.jobs.clear()
+    (tmp_path / "1/exit.txt").write_text("started_at=1\n")
+    for step in range(1, 6):
+        (tmp_path / "1/log.out").write_text("step\n" * step)
+        clock(bench, 50)
+    assert bench.submitted == [1]
+    clock(bench, 61)
+    assert bench.submitted == [1, 1]
+    bench.queue.jobs |= hidden
+    clock(bench, 1)
+    assert [bool(job.ending) for job in bench.queue.jobs.values()] == [False, True]
+
+
+def test_a_blocked_job_ends_with_its_reason_unless_it_is_released(tmp_path, clock):
+    bench = Bench(tmp_path)
+    bench.add(1, 2)
+    free = bench.queue.jobs.copy()
+    bench.queue.jobs |= {token: replace(job, reason="JobHeldAdmin", is_blocked=True) for token, job in free.items()}
+    clock(bench, 1)
+    clock(bench, 1700)
+    token = bench.attempt(2).token
+    bench.queue.jobs[token] = free[token]
+    clock(bench, 101)
+    clock(bench, 1)
+    assert bench.verdicts == {"1": "rejected"} and "JobHeldAdmin" in bench.attempt(1).verdict.evidence
+
+
+def test_a_cancel_that_gets_no_answer_is_tried_again(tmp_path, monkeypatch):
+    def no_answer(job_ids):
+        raise Unavailable("scancel gave no answer")
+
+    bench = Bench(tmp_path)
+    bench.add(1)
+    bench.queue.jobs |= {token: replace(job, is_stuck=True) for token, job in bench.queue.jobs.items()}
+    with monkeypatch.context() as patch:
+        patch.setattr(bench.queue, "cancel", no_answer)
+        bench.turn()
+    bench.turn()
+    assert bench.verdicts == {"1": "rejected"}

@@ -418,13 +418,13 @@ def test_plain_sbatch_refuses_the_job_and_then_runs_it_on_two_nodes(project, clu
     said = project.meshsweep("export", "runs.csv", "--run", 1, "-o", "job", "--config", "config.yaml").stderr
     assert "job/command.sh:2: FILL_IN_STEPS" in said
 
-    def submit():
+    def submit(*options):
         env = {"PATH": os.environ["PATH"], "SLURM_CONF": str(cluster.conf)}
-        command = ["sbatch", "--parsable", f"--output={tmp_path}/%j.out", "job/train.slurm"]
+        command = ["sbatch", "--parsable", *options, f"--output={tmp_path}/%j.out", "job/train.slurm"]
         job_id = subprocess.check_output(command, cwd=project.folder, env=env, text=True).strip()
         ended = re.compile(r"(?s)Account=bench.*JobState=(COMPLETED|FAILED).*TimeLimit=(\S+)")
         state = wait_for(lambda: ended.search(cluster.call("scontrol", "show", "job", job_id).stdout))
-        return *state.groups(), (tmp_path / f"{job_id}.out").read_text()
+        return *state.groups(), "" if options else (tmp_path / f"{job_id}.out").read_text()
 
     state, _, log = submit()
     assert (state, "not ready" in log, "command.sh:2:FILL_IN_STEPS" in log) == ("FAILED", True, True)
@@ -434,6 +434,11 @@ def test_plain_sbatch_refuses_the_job_and_then_runs_it_on_two_nodes(project, clu
     state, limit, log = submit()
     assert (state, limit) == ("COMPLETED", "2-00:00:00"), log
     assert len(set(re.findall(r"(\w+) summed 3 for 500 2", log))) == 2
+
+    # The last task of an array has the array's own id, for which scontrol lists every task.
+    submit("--array=1-2%1")
+    wait_for(lambda: not cluster.call("squeue", "--noheader").stdout)
+    assert sum("summed 3" in path.read_text() for path in tmp_path.glob("*.out")) == 3
 
 
 @pytest.mark.slow

@@ -2,12 +2,16 @@
 
 import getpass
 import json
+import os
 import re
+import tempfile
 
+import psutil
 import pytest
 import yaml
-from support import IS_FIRST_ATTEMPT, ROOT, scripted, wait_for
+from support import IS_FIRST_ATTEMPT, ROOT, require, scripted, wait_for
 
+from meshsweep.launch.rehearsal import missing_programs, node_memory_mib
 from meshsweep.launch.schedulers.options import with_site_options
 from meshsweep.launch.site import Request
 from meshsweep.worker.nodes.cores import cores_near_gpus
@@ -114,7 +118,8 @@ def test_slurm_takes_the_scripts_of_each_example(example, on_slurm, cluster):
 
 @pytest.mark.slow
 def test_a_site_with_no_gres_and_with_cores_and_memory_kept_back(project, start_cluster):
-    node = "Sockets=1 CoresPerSocket=8 ThreadsPerCore=2 RealMemory=32000 CoreSpecCount=1 MemSpecLimit=2000"
+    node = "Sockets=1 CoresPerSocket=8 ThreadsPerCore=2 CoreSpecCount=1 MemSpecLimit=200"
+    usable_mib = node_memory_mib() - 200
     project.env["SLURM_CONF"] = str(start_cluster(has_accounting=False, node=node).conf)
     settings = QUICK | {"submit_options": "--threads-per-core=1"}
     system = {"device": "cuda", "gpus_per_node": 4, "peak_tflops": 1}
@@ -122,12 +127,15 @@ def test_a_site_with_no_gres_and_with_cores_and_memory_kept_back(project, start_
     project.measure(profile="slurm")
     assert [row["status"] for row in project.summary()] == ["completed"] * 2
     for script in ((folder / "bench.slurm").read_text() for folder in project.folders()):
-        assert "--gres" not in script and "--exclusive\n" in script and "--mem=30000M\n" in script
+        assert "--gres" not in script and "--exclusive\n" in script and f"--mem={usable_mib}M\n" in script
 
     project.configure({"b": scripted(gpus=2)}, cluster=settings)
     project.measure(profile="slurm")
     assert project.summary()[0]["status"] == "completed"
-    assert "--cpus-per-task=3\n#SBATCH --mem=15000M\n" in (project.folders("b")[0] / "bench.slurm").read_text()
+    assert (
+        f"--cpus-per-task=3\n#SBATCH --mem={usable_mib // 2}M\n"
+        in (project.folders("b")[0] / "bench.slurm").read_text()
+    )
 
 
 @pytest.mark.slow
@@ -209,7 +217,56 @@ def test_plan_writes_the_scripts_that_are_then_submitted(on_slurm):
     on_slurm.meshsweep("plan", "--configfile", "sweep.yaml", "--profile", "slurm", "--scripts", "scripts")
     assert not on_slurm.results.exists()
     on_slurm.measure(profile="slurm")
-    files = [path for path in (on_slurm.folder / "scripts").rglob("*") if path.is_file()]
+    files = [path for path in (on_slurm.folder / "scripts").rglob("*") if path.is_file() and path.name[0] != "."]
     assert len(files) == 6
     for path in files:
         assert path.read_text() == (on_slurm.results / path.relative_to(on_slurm.folder / "scripts")).read_text()
+
+
+@pytest.mark.slow
+def test_waits_that_cannot_end_become_rows_with_their_reasons(on_slurm, cluster):
+    limit = ("sacctmgr", "--immediate", "modify", "qos", "high", "set")
+    cluster.call(*limit, "MaxTRESPerUser=gres/gpu=2")
+    try:
+        wait_for(lambda: "gres/gpu=2" in cluster.call("sacctmgr", "-P", "show", "qos", "high").stdout)
+        hold = "scontrol update job $SLURM_JOB_ID requeue=1; scontrol requeuehold $SLURM_JOB_ID; sleep 99"
+        experiments = {
+            "turns": scripted("sleep 2", gpus=2, micro_batch_size=[1, 2], tp=1, pp=1),
+            "held": scripted(hold),
+        }
+        on_slurm.configure(
+            experiments | {"large": scripted(gpus=4)}, cluster=QUICK | {"account": "bench", "qos": "high"}
+        )
+        on_slurm.measure(profile="slurm")
+    finally:
+        cluster.call(*limit, "MaxTRESPerUser=gres/gpu=-1")
+    rows = on_slurm.by_experiment()
+    assert [row["status"] for row in on_slurm.summary() if row["experiment"] == "turns"] == ["completed"] * 2
+    assert rows["large"]["cause"] == "rejected" and "QOSMaxGRESPerUser" in rows["large"]["evidence"]
+    assert rows["held"]["cause"] == "rejected" and "held" in rows["held"]["evidence"]
+
+
+@pytest.mark.slow
+def test_a_job_on_a_named_cluster_is_followed_there(on_slurm):
+    on_slurm.configure({"a": scripted()}, cluster=QUICK | {"submit_options": "--clusters=rehearsal"})
+    on_slurm.measure(profile="slurm")
+    assert [(row["status"], row["job_id"].partition(";")[2]) for row in on_slurm.summary()] == [
+        ("completed", "rehearsal")
+    ]
+
+
+@pytest.mark.slow
+def test_a_job_that_signals_every_process_harms_none_outside_its_cluster(project):
+    require(not missing_programs() and os.geteuid() == 0, "it needs SLURM, and root for a namespace around the test")
+    with tempfile.TemporaryDirectory() as folder:
+        script = f"""
+            sleep 300 & bystander=$!
+            eval "$(meshsweep cluster start --no-accounting {folder})"
+            sinfo --noheader --Node --partition=gpu --format=%m
+            sbatch --quiet --wrap 'touch {folder}/began; kill -KILL -1'
+            timeout 60 bash -c 'until [ -e {folder}/began ]; do sleep 0.1; done'
+            timeout 60 bash -c 'while grep -qsx slurmctld /proc/*/comm; do sleep 0.1; done'
+            kill -0 $bystander && meshsweep cluster stop {folder}
+        """
+        done = project.call("unshare", "--pid", "--fork", "--mount-proc", "--kill-child", "bash", "-ec", script)
+    assert 0 < sum(map(int, done.stdout.split())) * 2**20 < psutil.virtual_memory().total

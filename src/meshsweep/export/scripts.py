@@ -28,10 +28,11 @@ _NODE_RANK = {
     # Cray's PALS, Open MPI, MPICH and srun.
     "pbs": "${PALS_RANKID:-${OMPI_COMM_WORLD_RANK:-${PMI_RANK:-${SLURM_PROCID:?mpiexec gave this task no rank}}}}",
 }
-# A scheduler runs a copy of the script, so the folder is also looked for where the original lies.
+# A scheduler runs a copy of the script, so the folder is also looked for where the original lies. For one task
+# of an array, scontrol lists all of them.
 _SUBMITTED_FROM = {
     "slurm": [
-        '"$(dirname "$([ -z "$job_id" ] || scontrol show job "$job_id" | sed -n "s/^ *Command=//p")")"',
+        '"$(dirname "$([ -z "$job_id" ] || scontrol show job "$job_id" | sed -n "s/^ *Command=//p" | head -1)")"',
         '"${SLURM_SUBMIT_DIR:-.}"',
     ],
     "pbs": ['"${PBS_O_WORKDIR:-${SLURM_SUBMIT_DIR:-.}}"'],

@@ -82,6 +82,8 @@ def cancel(tree: Tree) -> int:
             if not remaining or time.monotonic() > deadline:
                 return in_flight
             time.sleep(0.5)
+    except Unavailable as error:
+        raise InputError(f"the scheduler does not answer, so jobs may be left; cancel again later: {error}") from None
     finally:
         tree.cancel_request.unlink(missing_ok=True)
         os.close(descriptor)

@@ -13,8 +13,9 @@ from meshsweep.launch.closing import INTERRUPTED, closed
 from meshsweep.launch.disk import is_disk_full, require_room
 from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.node_faults import NodeFaults, blame
+from meshsweep.launch.patience import Outage, why_to_give_up
 from meshsweep.launch.retries import next_attempt
-from meshsweep.launch.schedulers.backend import NotNow, OverLimit, Rejected, Seen, Unavailable
+from meshsweep.launch.schedulers.backend import NotNow, Rejected, Seen, Unavailable
 from meshsweep.launch.schedulers.registry import open_backend
 from meshsweep.launch.script import origin_of
 from meshsweep.plan.fallback import TOO_LARGE_FOR_DRY_RUN
@@ -26,13 +27,16 @@ from meshsweep.results.attempt import (
     WITHDRAWN_FILE,
     Attempt,
     read_attempt,
+    read_exit,
     write_attempt,
 )
 from meshsweep.results.outcome import read_trial
 from meshsweep.spec.status import Verdict
+from meshsweep.spec.tables.measurements import ATTEMPT_FILE
 
 # A shared file system may show a job's last writes late, and a scheduler a submission that timed out.
 _SETTLE_S = 5.0
+_UNSEEN_SETTLES = 12
 _BACK_OFF_S = 30.0
 _CANCEL_WAIT_S = 15.0
 _LEAST_DISK_RETRIES = 3
@@ -53,6 +57,8 @@ class _Entry:
     attempt: Attempt
     seen: Seen | None = None
     gone_at: float | None = None
+    log_bytes: int = 0  # when it was last looked at, while the job was unseen
+    blocked_at: float | None = None
     withdrawn_as: Verdict | None = None
     unsubmitted: Attempt | None = None  # as it was before a submission that got no answer
 
@@ -85,8 +91,9 @@ class Dispatcher:
         self._next_poll = 0.0
         self._next_submission = 0.0
         self._has_submitted = False
-        self._refusal = ""  # the scheduler's last, until it takes a job again
-        self._over_limit_since: float | None = None
+        self._refusals = Outage("takes no job just now", say)
+        self._silence = Outage("does not answer", say)
+        self._abandoned: set[str] = set()  # the tokens of jobs that were given up unseen, and may yet turn up
 
     def add(self, task: Task, order: int, is_forced: bool = False) -> None:
         """A forced task gets a new attempt although it has a verdict, unless that says why it cannot run."""
@@ -137,10 +144,11 @@ class Dispatcher:
         request = self._launcher.request(task, entry.attempt, self._faults.excluded())
         if not self._backend.has_room(request, len(self._open)):
             return False
+        task.folder.mkdir(parents=True, exist_ok=True)
         require_room(task.folder)
         try:
             entry.attempt = self._launcher.submit(task, entry.attempt, request)
-            self._refusal, self._over_limit_since = "", None
+            self._refusals.end()
         except NotNow as error:
             write_attempt(task.folder, entry.attempt, "init")
             self._back_off(error)
@@ -159,19 +167,8 @@ class Dispatcher:
         return True
 
     def _back_off(self, error: Unavailable) -> None:
-        now, patience_min = time.monotonic(), self._backend.cluster.max_refusal
-        self._next_submission = now + _BACK_OFF_S
-        if str(error) != self._refusal:
-            self._refusal = str(error)
-            self._say(f"The scheduler takes no job just now: {error}")
-        # While our own jobs are in the queue, they may be what fills the limit.
-        is_unexplained = isinstance(error, OverLimit) and not self._open
-        self._over_limit_since = (self._over_limit_since or now) if is_unexplained else None
-        if self._over_limit_since and now - self._over_limit_since >= patience_min * 60:
-            raise InputError(
-                f"cluster: a submit limit has refused every job for {patience_min} minutes (max_refusal), with none of "
-                f"this sweep's in the queue. That can also mean a spent allocation or a missing account: {error}"
-            )
+        self._next_submission = time.monotonic() + _BACK_OFF_S
+        self._refusals.note(error, self._backend.cluster, bool(self._open))
 
     def _reject(self, entry: _Entry, message: str) -> None:
         write_attempt(entry.task.folder, entry.attempt, "init")
@@ -199,41 +196,65 @@ class Dispatcher:
             try:
                 seen = backend.poll([entry.attempt for entry in entries])
             except Unavailable as error:
-                self._say(f"The scheduler does not answer: {error}")
+                self._silence.note(error, backend.cluster, True)
+                for entry in entries:
+                    entry.gone_at = None
                 continue
+            self._silence.end()
             for entry in entries:
                 entry.seen = seen.get(entry.attempt.token)
             # In a copy of a running sweep, the jobs are the original's.
-            unwanted = [entry for entry in entries if self._is_unwanted(entry) and not origin_of(entry.task.folder)]
-            backend.cancel([entry.seen.job_id for entry in unwanted if entry.seen])
+            unwanted = [
+                entry.seen for entry in entries if self._is_unwanted(entry) and not origin_of(entry.task.folder)
+            ]
+            unwanted += map(seen.get, self._abandoned)
+            # The next poll tries again.
+            with contextlib.suppress(Unavailable):
+                backend.cancel([job.job_id for job in unwanted if job and not job.ending])
             for entry in entries:
-                if entry.seen and not entry.seen.ending:
-                    entry.gone_at = None
-                elif self._has_settled(entry, backend.has_queue):
+                if self._has_ended(entry, backend.has_queue):
                     self._close(entry)
 
-    def _has_settled(self, entry: _Entry, has_queue: bool) -> bool:
+    def _has_ended(self, entry: _Entry, has_queue: bool) -> bool:
+        folder, job = entry.task.folder, entry.seen
+        if job and not job.ending:
+            entry.gone_at = None
+            return job.is_elsewhere and read_exit(folder).code is not None
         entry.gone_at = entry.gone_at or time.monotonic()
-        exit_file = entry.task.folder / EXIT_FILE
-        is_complete = exit_file.exists() and "code=" in exit_file.read_text()
-        return not has_queue or is_complete or bool(entry.withdrawn_as) or time.monotonic() - entry.gone_at > _SETTLE_S
+        if not has_queue or entry.withdrawn_as or read_exit(folder).code is not None:
+            return True
+        if job:
+            return time.monotonic() - entry.gone_at > _SETTLE_S
+        # The scheduler does not show it, which is no proof: a job that still writes is alive.
+        log = (folder / LOG_FILE).stat().st_size if (folder / LOG_FILE).exists() else 0
+        if log != entry.log_bytes:
+            entry.log_bytes, entry.gone_at = log, time.monotonic()
+        return time.monotonic() - entry.gone_at >= _SETTLE_S * _UNSEEN_SETTLES
 
     def _is_unwanted(self, entry: _Entry) -> bool:
-        job, max_wait_min = entry.seen, self._backend.cluster.max_wait
+        job, now = entry.seen, time.monotonic()
         if not job or job.ending:
             return False
-        if not entry.task.is_measured_by(entry.attempt):
+        entry.blocked_at = (entry.blocked_at or now) if job.is_blocked else None
+        if not entry.task.is_measured_by(entry.attempt) or _was_deleted(entry.task):
             entry.withdrawn_as = INTERRUPTED
         elif job.is_waiting and (reason := self._hopeless(entry.task)):
             entry.withdrawn_as = Verdict("skipped", "", reason)
-        elif job.is_stuck:
-            entry.withdrawn_as = Verdict.failure("rejected", f"the scheduler would never start it: {job.reason}")
-        elif job.is_waiting and max_wait_min and time.time() - entry.attempt.submitted_at > max_wait_min * 60:
-            entry.withdrawn_as = Verdict.failure("rejected", f"it queued for longer than max_wait: {job.reason}")
+        elif reason := why_to_give_up(
+            job, entry.attempt.submitted_at, now - (entry.blocked_at or now), self._backend.cluster
+        ):
+            entry.withdrawn_as = Verdict.failure("rejected", reason)
         return bool(entry.withdrawn_as)
 
     def _close(self, entry: _Entry) -> None:
         task, ending = entry.task, entry.seen.ending if entry.seen else None
+        if not entry.seen and not origin_of(task.folder):
+            self._abandoned.add(entry.attempt.token)
+        if _was_deleted(task):
+            self._say(f"{task.folder}: the folder of this job was deleted, so it starts again")
+            self._open.remove(entry)
+            bisect.insort(self._waiting, _Entry(entry.order, task, self._launcher.stage(task, Attempt(task.job.key))))
+            return
         require_room(task.folder)
         if entry.unsubmitted and not (entry.seen or (task.folder / EXIT_FILE).exists()):
             # It never arrived, so it was no attempt.
@@ -242,7 +263,7 @@ class Dispatcher:
             if not entry.withdrawn_as:
                 bisect.insort(self._waiting, _Entry(entry.order, task, entry.unsubmitted))
             return
-        if self._over_limit_since is None and self._refusal:
+        if self._refusals.message and self._refusals.closed_since is None:
             # Its place in the queue is free now.
             self._next_submission = 0.0
         attempt = closed(task.folder, replace(entry.attempt, job_id=self._job_id(entry)), ending)
@@ -286,6 +307,10 @@ class Dispatcher:
         if attempt.verdict.cause == "device_oom" and task.job.training:
             self._proofs.add(task.job.training.run)
         self._on_final(task, attempt.verdict)
+
+
+def _was_deleted(task: Task) -> bool:
+    return not (task.folder / ATTEMPT_FILE).exists()
 
 
 def stage_afresh(launcher: Launcher, task: Task, earlier: Attempt | None) -> Attempt:

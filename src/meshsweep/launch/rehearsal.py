@@ -5,28 +5,38 @@ import getpass
 import os
 import secrets
 import shutil
-import signal
 import socket
 import subprocess
 import time
 from collections.abc import Callable
 from pathlib import Path
 
+import psutil
+
 from meshsweep.errors import InputError
+from meshsweep.files import MIB
+from meshsweep.launch.namespace import Namespace
 
 NODES = ("n1", "n2", "n3")
-NODE = "CPUs=16 RealMemory=32000 Gres=gpu:4"
+NODE = "CPUs=16 Gres=gpu:4"
 ACCOUNT, QOS = "bench", "high"
 PACKAGES = "slurm-wlm slurmdbd munge mariadb-server"
 _PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "slurmdbd", "mariadbd")
-# In the order in which they stop.
-_DAEMONS = (*NODES, "slurmctld", "slurmdbd", "mariadb", "munge")
 _PATH = f"{os.environ.get('PATH', '')}:/usr/sbin"
 _START_WAIT_S = 60
 
 
 def missing_programs() -> list[str]:
     return [program for program in _PROGRAMS if not shutil.which(program, path=_PATH)]
+
+
+def node_memory_mib() -> int:
+    """The nodes together have three quarters of the host's memory, or of its container's."""
+    host_bytes = psutil.virtual_memory().total
+    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
+        with contextlib.suppress(OSError, ValueError):
+            host_bytes = min(host_bytes, int(Path("/sys/fs/cgroup", limit).read_text()))
+    return min(32000, host_bytes * 3 // 4 // len(NODES) // MIB // 16 * 16)
 
 
 def _free_ports(count: int) -> list[int]:
@@ -46,37 +56,47 @@ class RehearsalCluster:
         self._user = getpass.getuser()
         self._node = NODE
         self._munge = self.folder / "munge.socket"
+        self._namespace = Namespace(self.folder / "namespace.pid")
+
+    @property
+    def _env(self) -> dict[str, str]:
+        return os.environ | {"PATH": _PATH, "SLURM_CONF": str(self.conf)}
 
     def call(self, *command: object, check: bool = True) -> subprocess.CompletedProcess[str]:
-        env = os.environ | {"PATH": _PATH, "SLURM_CONF": str(self.conf)}
-        result = subprocess.run(list(map(str, command)), env=env, cwd=self.folder, capture_output=True, text=True)
+        """Runs it inside the cluster's namespace, where the numbers in the daemons' pid files hold."""
+        words = [*self._namespace.entering(self.folder), *map(str, command)]
+        result = subprocess.run(words, env=self._env, capture_output=True, text=True)
         if check and result.returncode:
             raise InputError(f"{command[0]} failed: {result.stderr.strip() or f'see the logs in {self.folder}'}")
         return result
 
     def start(self, has_accounting: bool = True, node: str = NODE) -> None:
-        """`node` describes each node, in the words of slurm.conf."""
+        """`node` describes each node but for its memory, in the words of slurm.conf."""
         self._node = node
         if missing := missing_programs():
             raise InputError(f"{missing[0]} was not found; on Debian: apt-get install {PACKAGES}")
         if " " in str(self.folder) or len(str(self._munge)) > 100:
             raise InputError(f"{self.folder}: SLURM needs a path of under 85 characters, without spaces")
-        if self._pids():
+        if self._namespace.is_open:
             raise InputError(f"{self.folder}: this cluster is running already")
         if self.folder.exists() and any(self.folder.iterdir()) and not (self.folder / "munge.key").exists():
             raise InputError(f"{self.folder}: the folder holds other files; name a new one")
         for name in ("state", "mariadb", *NODES):
             shutil.rmtree(self.folder / name, ignore_errors=True)
             (self.folder / name).mkdir(parents=True)
+        # A daemon would take the number in an old file for a rival's, and end that process.
+        for stale in (*self.folder.glob("*.pid"), *self.folder.glob("*.socket*")):
+            stale.unlink()
+        self._write_private("munge.key", secrets.token_hex(256))
+        self._namespace.open(self._env)
         try:
             self._start_daemons(has_accounting)
         except BaseException:
-            self.stop()
+            self._namespace.close()
             raise
 
     def _start_daemons(self, has_accounting: bool) -> None:
         controller_port, accounting_port, database_port, *node_ports = _free_ports(3 + len(NODES))
-        self._write_private("munge.key", secrets.token_hex(256))
         files = [f"--{kind}-file={self.folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
         self.call("munged", "--force", f"--socket={self._munge}", *files)
         self._write_conf(controller_port, node_ports, accounting_port if has_accounting else None)
@@ -110,7 +130,7 @@ class RehearsalCluster:
             "JobAcctGatherFrequency": "task=1",
             "SelectType": "select/cons_tres",
             "SelectTypeParameters": "CR_CPU_Memory",
-            "DefMemPerCPU": 1000,
+            "DefMemPerCPU": node_memory_mib() // 16,
             "GresTypes": "gpu",
             "SchedulerParameters": "sched_interval=1,batch_sched_delay=0,bf_interval=2",
             "PreemptType": "preempt/partition_prio",
@@ -124,7 +144,9 @@ class RehearsalCluster:
             accounting = {"Type": "accounting_storage/slurmdbd", "Host": "127.0.0.1", "Port": accounting_port}
             accounting |= {"Pass": self._munge, "TRES": "gres/gpu", "Enforce": "associations,qos,limits"}
             settings |= {f"AccountingStorage{name}": value for name, value in accounting.items()}
-        hardware = f"NodeHostname={host} NodeAddr=127.0.0.1 {self._node} Features=pretend"
+        hardware = (
+            f"NodeHostname={host} NodeAddr=127.0.0.1 {self._node} RealMemory={node_memory_mib()} Features=pretend"
+        )
         lines = [f"{name}={value}" for name, value in settings.items()]
         lines += [f"NodeName={node} Port={port} {hardware}" for node, port in zip(NODES, node_ports, strict=True)]
         partitions = ("gpu Default=YES", "short MaxTime=2", "urgent PriorityTier=2")
@@ -175,24 +197,10 @@ class RehearsalCluster:
                 raise InputError(f"{what} did not come up; see the logs in {self.folder}")
             time.sleep(0.2)
 
-    def _pids(self) -> list[int]:
-        """Of the daemons that run from this folder. A stale file's number may be another process's by now."""
-        pids = []
-        for name in _DAEMONS:
-            with contextlib.suppress(OSError, ValueError):
-                pid = int((self.folder / f"{name}.pid").read_text())
-                if os.fsencode(self.conf) in Path(f"/proc/{pid}/environ").read_bytes():
-                    pids.append(pid)
-        return pids
-
     def stop(self) -> None:
-        pids = self._pids()
-        if pids and (self.folder / "slurmctld.pid").exists():
+        if self._namespace.is_open:
+            # A cancelled job still notes its end.
             self.call("scancel", f"--user={self._user}", check=False)
             with contextlib.suppress(InputError):
                 self._wait_for("an empty queue", lambda: not self.call("squeue", "--noheader", check=False).stdout)
-        for pid in pids:
-            os.kill(pid, signal.SIGTERM)
-            deadline = time.monotonic() + 10
-            while pid in self._pids() and time.monotonic() < deadline:
-                time.sleep(0.05)
+        self._namespace.close()

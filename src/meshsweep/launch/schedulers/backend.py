@@ -31,8 +31,12 @@ class NotNow(Unavailable):
     """The scheduler has surely not taken the job, and will later."""
 
 
-class OverLimit(NotNow):
-    """A limit on submitted jobs refused the job. It may or may not pass."""
+class Closed(NotNow):
+    """The queue takes no jobs, or the user's login is not accepted. It may or may not pass."""
+
+
+class OverLimit(Closed):
+    """A limit on submitted jobs refused the job."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,8 @@ class Seen:
     reason: str = ""  # why it waits
     is_stuck: bool = False  # it waits for something that will never come
     ending: Ending | None = None
+    is_blocked: bool = False  # it waits for something that is not in sight, such as the release of a hold
+    is_elsewhere: bool = False  # another cluster has taken it over, and its end may not be shown
 
 
 class Backend(abc.ABC):
@@ -83,6 +89,12 @@ class Backend(abc.ABC):
     def broken_nodes(self, nodes: Sequence[str]) -> list[str]:
         """Those that the scheduler itself has taken out of service."""
         return []
+
+
+def refusal(result: subprocess.CompletedProcess[str], kinds: Mapping[type[Unavailable], str]) -> Exception:
+    """Of the first kind whose pattern is in the message, or else final."""
+    found = (kind for kind, pattern in kinds.items() if re.search(pattern, result.stderr, re.IGNORECASE))
+    return next(found, Rejected)(complaint(result))
 
 
 def job_name(token: str) -> str:

@@ -6,17 +6,19 @@ from collections.abc import Sequence
 
 from meshsweep.launch.schedulers.backend import (
     Backend,
+    Closed,
     NotNow,
     OverLimit,
-    Rejected,
     Seen,
     Unavailable,
     call,
     complaint,
     job_name,
+    refusal,
     token_of,
 )
 from meshsweep.launch.schedulers.options import unwanted_names, with_site_options
+from meshsweep.launch.schedulers.slurm_site import seconds
 from meshsweep.launch.script import TOKEN_VARIABLE, Script
 from meshsweep.launch.site import Request, Site
 from meshsweep.results.attempt import Attempt
@@ -25,10 +27,17 @@ from meshsweep.spec.settings.values import split_options
 
 BATCH_FILE = "bench.pbs"
 
-_REFUSALS = {
-    re.compile(r"would exceed.*limit|Maximum number of jobs"): OverLimit,
-    re.compile(r"timed out"): Unavailable,
-    re.compile(r"cannot connect|Connection refused"): NotNow,
+_REFUSALS: dict[type[Unavailable], str] = {
+    OverLimit: r"would exceed.*limit|Maximum number of jobs",
+    Unavailable: r"timed out|Communication failure|End of File|protocol error|Connection reset",
+    NotNow: r"cannot connect|Connection refused|shutting down|No free connections|connection table full",
+    Closed: r"Queue is not enabled",
+}
+# A job that PBS itself has ended has a negative Exit_status.
+_CAUSE_OF_EXIT = {
+    **dict.fromkeys(("-28", "-29"), "time_limit"),
+    **dict.fromkeys(("-26", "-27"), "host_oom"),
+    **dict.fromkeys(("-3", "-4", "-14", "-20", "-30"), "node_failure"),
 }
 _FORGOTTEN = re.compile(r"Unknown Job Id|Job has finished|Invalid job id", re.IGNORECASE)
 # PBS says why it killed a job on the script's own standard error, which it holds back until the job has ended.
@@ -76,28 +85,50 @@ class Pbs(Backend):
         command = ["qsub", "-N", job_name(token), *exported, BATCH_FILE]
         result = call(command, {TOKEN_VARIABLE: token}, script.folder)
         if result.returncode:
-            kind = next((kind for pattern, kind in _REFUSALS.items() if pattern.search(result.stderr)), Rejected)
-            raise kind(complaint(result))
+            raise refusal(result, _REFUSALS)
         return result.stdout.strip().rpartition("\n")[2]
 
     def poll(self, attempts: Sequence[Attempt]) -> dict[str, Seen]:
-        job_ids = [attempt.job_id for attempt in attempts]
-        # A submission that was cut short is known only by its name, which takes a list of all jobs.
-        result = call(["qstat", "-f", *(job_ids if all(job_ids) else [])])
-        if result.returncode and not _FORGOTTEN.search(result.stderr) and result.stderr.strip():
-            raise Unavailable(complaint(result))
         tokens = {attempt.job_id: attempt.token for attempt in attempts}
+        # A submission that was cut short is known only by its name, which takes a list of all jobs.
+        listing, complaints = _qstat(*(tokens if all(tokens) else ()))
+        # Only a server that keeps a history says this, and -x fails on any other.
+        if finished := re.findall(r"(\S+) Job has finished", complaints):
+            listing += _qstat("-x", *finished)[0]
         seen = {}
-        for record in re.split(r"^Job Id:\s*", result.stdout, flags=re.MULTILINE)[1:]:
-            job_id = record.split()[0]
-            fields = dict(re.findall(r"^\s+(\S+) = (.*)$", record, re.MULTILINE))
-            state, comment, name = (fields.get(key, "") for key in ("job_state", "comment", "Job_Name"))
-            is_waiting = state in ("Q", "H", "W")
-            ending = Ending() if state in ("F", "C", "X") else None
-            job = Seen(job_id, is_waiting, comment, is_waiting and "Can Never Run" in comment, ending)
-            seen[tokens.get(job_id, "") if name == "meshsweep" else token_of(name)] = job
+        for record in re.split(r"^Job Id:\s*", listing, flags=re.MULTILINE)[1:]:
+            job_id, fields = record.split()[0], _fields(record)
+            name = fields.get("Job_Name", "")
+            seen[tokens.get(job_id, "") if name == "meshsweep" else token_of(name)] = _seen(job_id, fields)
         return seen
 
     def cancel(self, job_ids: Sequence[str]) -> None:
         if job_ids:
             call(["qdel", *job_ids])
+
+
+def _qstat(*arguments: str) -> tuple[str, str]:
+    """Its output and its complaints. One about a job that is gone does not excuse another about the server."""
+    result = call(["qstat", "-f", *arguments])
+    lines = result.stderr.strip().splitlines()
+    if result.returncode and not all(map(_FORGOTTEN.search, lines)):
+        raise Unavailable(complaint(result))
+    return result.stdout, result.stderr
+
+
+def _fields(record: str) -> dict[str, str]:
+    # PBS indents a field with spaces, and its further lines with a tab. SLURM's qstat indents a field with a tab.
+    unwrapped = record.replace("\n\t", "") if "\n    " in record else record
+    return dict(reversed(re.findall(r"^\s+(\S+) = (.*)$", unwrapped, re.MULTILINE)))
+
+
+def _seen(job_id: str, fields: dict[str, str]) -> Seen:
+    state, comment = fields.get("job_state", ""), fields.get("comment", "")
+    if state in ("F", "C", "X"):
+        cause = "cancelled" if "terminated by" in comment else _CAUSE_OF_EXIT.get(fields.get("Exit_status", ""), "")
+        elapsed_s = seconds(fields.get("resources_used.walltime", "")) or None
+        return Seen(job_id, ending=Ending(cause, f"PBS job {job_id}: {comment}" if cause else "", (), elapsed_s))
+    if state == "H":
+        return Seen(job_id, True, comment or "it is held", comment.startswith("job held"), is_blocked=True)
+    is_waiting = state in ("Q", "W")
+    return Seen(job_id, is_waiting, comment, is_waiting and "Can Never Run" in comment, is_elsewhere=state == "M")

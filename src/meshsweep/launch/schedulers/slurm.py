@@ -9,6 +9,7 @@ from meshsweep.errors import InputError
 from meshsweep.launch.schedulers import slurm_site
 from meshsweep.launch.schedulers.backend import (
     Backend,
+    Closed,
     NotNow,
     OverLimit,
     Rejected,
@@ -17,9 +18,17 @@ from meshsweep.launch.schedulers.backend import (
     call,
     complaint,
     job_name,
+    refusal,
     token_of,
 )
-from meshsweep.launch.schedulers.slurm_options import TASK_VARIABLES, overruling_variables, sbatch_options, srun
+from meshsweep.launch.schedulers.slurm_options import (
+    TASK_VARIABLES,
+    chosen_clusters,
+    overruling_variables,
+    sbatch_options,
+    srun,
+)
+from meshsweep.launch.schedulers.slurm_waits import WAITING_STATES, outlook
 from meshsweep.launch.script import BATCH_FILE, Script
 from meshsweep.launch.site import Request, Site
 from meshsweep.results.attempt import LOG_FILE, Attempt
@@ -35,22 +44,19 @@ _CAUSE_OF_END_STATE = {
     "BOOT_FAIL": "node_failure",
     "PREEMPTED": "preempted",
     "CANCELLED": "cancelled",
-    "REVOKED": "cancelled",
 }
-# Without EnforcePartLimits or DenyOnLimit, SLURM takes a job that breaks a limit and lets it wait for ever.
-_HOPELESS_REASON = re.compile(
-    r"Partition(?:TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(?:Account|QOS)|NotAllowed|Max\w+Per(?:Job|Node)"
-    r"|QOSMin|MaxMemPerLimit"
-)
-# The job may have arrived all the same.
-_NO_ANSWER = re.compile(r"Socket timed out|Zero Bytes|Communication connection failure")
-_NOT_NOW = re.compile(
-    r"Unable to contact|temporarily un|Connection refused|Required node not available|Rate limit exceeded|standby mode"
-    r"|MaxJobCount limit reached|job queue full",
-    re.IGNORECASE,
-)
-# At some sites these also stand for a spent allocation or a missing account.
-_SUBMIT_LIMIT = re.compile(r"(?:Max|Grp)Submit(?:Job)?s?(?:Per[A-Za-z]+|Limit)")
+_REFUSALS: dict[type[Unavailable], str] = {
+    # At some sites these also stand for a spent allocation or a missing account.
+    OverLimit: r"(?:Max|Grp)Submit(?:Job)?s?(?:Per[A-Za-z]+|Limit)",
+    # The request may have been sent, and the job may have arrived all the same.
+    Unavailable: r"Socket timed out|Zero Bytes|Communication connection failure|(?:send|receive|shutdown) failure"
+    r"|Unexpected m(?:essage|issing socket)|Protocol authentication|timed out (?:read|writ)ing|Connection reset"
+    r"|Insane message|Header lengths|Broken pipe|Connection forced closed|delayed socket error",
+    NotNow: r"Unable to con(?:tact|nect)|temporarily un|Connection (?:refused|rejected|timed out)|Rate limit exceeded"
+    r"|Required node not available|standby mode|MaxJobCount limit reached|job queue full|is shutting down|try again",
+    Closed: r"Required partition not available|Partition in DOWN|presently disabled|I/O error writing script"
+    r"|authentication credential|maintenance reservation|submissions? (?:is |are )?disabled",
+}
 
 
 def _header(script: Script, request: Request) -> list[str]:
@@ -71,10 +77,7 @@ def _sbatch(script: Script, request: Request, *arguments: str, text: str | None 
     hidden = overruling_variables(_header(script, request), script.cluster.omit_options)
     result = call(["sbatch", *arguments], hidden=hidden, stdin=text)
     if result.returncode:
-        kinds = {_SUBMIT_LIMIT: OverLimit, _NO_ANSWER: Unavailable, _NOT_NOW: NotNow}
-        raise next((kind for pattern, kind in kinds.items() if pattern.search(result.stderr)), Rejected)(
-            complaint(result)
-        )
+        raise refusal(result, _REFUSALS)
     return result.stdout
 
 
@@ -107,50 +110,72 @@ class Slurm(Backend):
         # The token is an argument, since a site may keep the environment from a job.
         path = script.folder.absolute() / BATCH_FILE
         printed = _sbatch(script, request, "--parsable", f"--job-name={job_name(token)}", str(path), token)
-        job_id = re.search(r"^(\d+)(?:;\S*)?$", printed, re.MULTILINE)
-        return job_id[1] if job_id else ""
+        # With --clusters the id is `123;name`, and every later command needs that name.
+        job_id = re.search(r"^\d+(?:;\S+)?$", printed, re.MULTILINE)
+        return job_id[0] if job_id else ""
 
     def poll(self, attempts: Sequence[Attempt]) -> dict[str, Seen]:
-        result = call(
-            ["squeue", "--all", "--noheader", "--states=all", f"--user={os.getuid()}", "--format=%i|%T|%M|%N|%r|%j"]
-        )
-        if result.returncode:
-            raise Unavailable(complaint(result))
-        # A script that was submitted by hand is known by its id alone.
-        tokens = {attempt.job_id: attempt.token for attempt in attempts}
-        seen = _parse(result.stdout, tokens)
-        forgotten = [attempt.job_id for attempt in attempts if attempt.job_id and attempt.token not in seen]
-        if forgotten:
-            # Fails where there is no accounting database; the log alone is judged then.
-            fields = "--format=JobIDRaw,State,Elapsed,NodeList,Reason,JobName"
-            past = call(
-                ["sacct", "--noheader", "--parsable2", "--allocations", fields, f"--jobs={','.join(forgotten)}"]
-            )
-            seen = {token: job for token, job in _parse(past.stdout, tokens).items() if job.ending} | seen
-        return seen
+        by_cluster: dict[str, list[Attempt]] = {}
+        for attempt in attempts:
+            cluster = attempt.job_id.partition(";")[2] or chosen_clusters(self.cluster)
+            by_cluster.setdefault(cluster, []).append(attempt)
+        return {token: job for cluster, own in by_cluster.items() for token, job in _poll(cluster, own).items()}
 
     def cancel(self, job_ids: Sequence[str]) -> None:
-        if job_ids:
-            call(["scancel", *job_ids])
+        jobs = [job_id.partition(";") for job_id in job_ids]
+        for cluster in {cluster for _, _, cluster in jobs}:
+            call(["scancel", *_on(cluster), *(number for number, _, its in jobs if its == cluster)])
 
 
-def _parse(listing: str, tokens: dict[str, str]) -> dict[str, Seen]:
-    seen = {}
-    for fields in (line.split("|", 5) for line in listing.splitlines() if line.count("|") >= 5):
-        job_id, state, elapsed, nodes, reason, name = fields
-        state = state.partition(" ")[0]
-        ending = None
-        if state in _CAUSE_OF_END_STATE:
+def _on(cluster: str) -> list[str]:
+    return [f"--clusters={cluster}"] if cluster else []
+
+
+def _poll(cluster: str, attempts: Sequence[Attempt]) -> dict[str, Seen]:
+    mine = ["--all", "--noheader", "--states=all", f"--user={os.getuid()}"]
+    result = call(["squeue", *_on(cluster), *mine, "--format=%i|%T|%M|%N|%r|%j"])
+    if result.returncode:
+        raise Unavailable(complaint(result))
+    # A script that was submitted by hand is known by its id alone.
+    tokens = {attempt.job_id.partition(";")[0]: attempt.token for attempt in attempts}
+    seen = _parse(result.stdout, tokens, cluster)
+    if forgotten := [number for number, token in tokens.items() if number and token not in seen]:
+        # Fails where there is no accounting database; the log alone is judged then.
+        fields = [
+            "--noheader",
+            "--parsable2",
+            "--allocations",
+            "--format=JobIDRaw,State,Elapsed,NodeList,Reason,JobName",
+        ]
+        past = call(["sacct", *_on(cluster), *fields, f"--jobs={','.join(forgotten)}"])
+        seen = {token: job for token, job in _parse(past.stdout, tokens, cluster).items() if job.ending} | seen
+    return seen
+
+
+def _parse(listing: str, tokens: dict[str, str], cluster: str) -> dict[str, Seen]:
+    seen: dict[str, Seen] = {}
+    is_user_running = bool(re.search(r"^[^|]*\|(?:RUNNING|COMPLETING|CONFIGURING|SUSPENDED)\|", listing, re.MULTILINE))
+    for line in listing.splitlines():
+        # Several clusters are listed one after another.
+        cluster = line.removeprefix("CLUSTER: ").strip() if line.startswith("CLUSTER: ") else cluster
+        if line.count("|") < 5:
+            continue
+        number, state, elapsed, nodes, reason, name = line.split("|", 5)
+        state, job_id = state.partition(" ")[0], f"{number};{cluster}" if cluster else number
+        token = tokens.get(number, "") if name == "meshsweep" else token_of(name)
+        if state == "REVOKED":
+            # In a federation, a sibling cluster has started it.
+            seen.setdefault(token, Seen(job_id, is_elsewhere=True))
+        elif state in _CAUSE_OF_END_STATE:
             hosts = () if nodes.startswith("None") else slurm_site.hostnames(nodes)
-            ending = Ending(
-                _CAUSE_OF_END_STATE[state],
-                f"SLURM job {job_id}: {state}",
-                hosts,
-                slurm_site.seconds(elapsed),
-                state == "FAILED",
+            words, elapsed_s = f"SLURM job {job_id}: {state}", slurm_site.seconds(elapsed)
+            seen[token] = Seen(
+                job_id, ending=Ending(_CAUSE_OF_END_STATE[state], words, hosts, elapsed_s, state == "FAILED")
             )
-        is_waiting = state == "PENDING"
-        is_stuck = is_waiting and bool(_HOPELESS_REASON.search(reason))
-        token = tokens.get(job_id, "") if name == "meshsweep" else token_of(name)
-        seen[token] = Seen(job_id, is_waiting, reason, is_stuck, ending)
+        elif state in WAITING_STATES and token in tokens.values():
+            is_stuck, is_blocked = outlook(number, cluster, state, reason, is_user_running)
+            reason = reason if state == "PENDING" else f"{state} ({reason})"
+            seen[token] = Seen(job_id, True, reason, is_stuck, is_blocked=is_blocked)
+        else:
+            seen[token] = Seen(job_id, state in WAITING_STATES, reason)
     return seen

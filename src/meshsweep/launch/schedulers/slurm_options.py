@@ -1,6 +1,7 @@
 """The options of sbatch and srun, and the variables that would overrule them."""
 
 import os
+import re
 from collections.abc import Iterable
 
 from meshsweep.launch.schedulers.options import names_in, with_site_options
@@ -26,6 +27,12 @@ def with_inherited_defaults(cluster: Cluster) -> Cluster:
     inherited = {name: value for name in names if (value := os.environ.get(f"SBATCH_{name.upper()}"))}
     validate(Cluster, inherited)
     return cluster.model_copy(update=inherited)
+
+
+def chosen_clusters(cluster: Cluster) -> str:
+    """What sbatch gets as --clusters, if anything."""
+    named = re.findall(r"(?:^| )(?:--clusters?[= ]|-M ?)([\w.,-]+)", " ".join(cluster.submit_options))
+    return named[-1] if named else os.environ.get("SBATCH_CLUSTERS", "")
 
 
 def overruling_variables(options: Iterable[str], omitted: Iterable[str]) -> list[str]:

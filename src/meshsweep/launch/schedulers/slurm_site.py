@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from meshsweep.errors import InputError, suggestion
 from meshsweep.launch.schedulers.backend import Unavailable, call, complaint
+from meshsweep.launch.schedulers.slurm_options import chosen_clusters
 from meshsweep.launch.site import Site
 from meshsweep.spec.settings.cluster import Cluster
 
@@ -38,9 +39,11 @@ def seconds(clock: str) -> int:
     )
 
 
-def _show(kind: str, *names: str) -> list[dict[str, str]]:
+def _show(kind: str, *names: str, clusters: str = "") -> list[dict[str, str]]:
+    # scontrol takes one cluster.
+    where = [f"--clusters={clusters.partition(',')[0]}"] if clusters not in ("", "all") else []
     try:
-        result = call(["scontrol", "--oneliner", "--all", "show", kind, *names])
+        result = call(["scontrol", *where, "--oneliner", "--all", "show", kind, *names])
     except Unavailable as error:
         raise InputError(f"SLURM does not answer: {error}") from None
     if result.returncode:
@@ -57,7 +60,7 @@ def find_site(cluster: Cluster, only: Sequence[str] = ()) -> Site:
     partitions = [] if only else _partitions(cluster)
     names = set(only) or {name for partition in partitions for name in hostnames(partition["Nodes"])}
     names -= set(hostnames(",".join(cluster.exclude)))
-    everywhere = _show("node")
+    everywhere = _show("node", clusters="" if only else chosen_clusters(cluster))
     nodes = [node for node in everywhere if node["NodeName"] in names]
     if cluster.constraint and re.fullmatch(r"[\w.&,-]+", cluster.constraint):
         wanted = set(re.split("[&,]", cluster.constraint))
@@ -101,7 +104,9 @@ def _gpus(gres: str, gpu_type: str | None) -> int:
 
 
 def _partitions(cluster: Cluster) -> list[dict[str, str]]:
-    known = {partition["PartitionName"]: partition for partition in _show("partition")}
+    known = {
+        partition["PartitionName"]: partition for partition in _show("partition", clusters=chosen_clusters(cluster))
+    }
     names = cluster.partition.split(",") if cluster.partition else [n for n in known if known[n]["Default"] == "YES"]
     if not names:
         raise InputError(f"cluster.partition: SLURM has no default; {suggestion('', known)}")

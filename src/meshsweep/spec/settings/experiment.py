@@ -137,7 +137,7 @@ class _Workload(Section):
     """What an experiment trains, and on how many GPUs."""
 
     model: OneOrMore[ModelChoice]
-    """A preset, the path of a Hugging Face `config.json` or of its folder, a hub id, or a shape."""
+    """A preset, the path of a Hugging Face `config.json` or of its folder, `owner/name[@revision]`, or a shape."""
     trainer: str = "native"
     """`native`, `nanotron`, `megatron`, `torchtitan`, `command`, or one that a plug-in adds."""
     trainer_options: dict[str, Any] = Field(default_factory=dict)

@@ -1,7 +1,9 @@
 """Finding a model's shape and constants: in a preset, a Hugging Face config, or the config itself."""
 
 import json
+import queue
 import re
+import threading
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -24,7 +26,8 @@ _OTHER_LAYERS = {
     "linear attention": r"linear_att|linear_conv_kernel|lightning_att|rwkv|recurrent_gemma",
     "chunked attention": r"chunked_attention",
 }
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@\w[\w./-]*)?")
+_HUB_WAIT_S = 20
 
 
 class ModelShape(Section):
@@ -147,7 +150,7 @@ def find_model(given: Any, folder: Path) -> Model:
     if given.endswith(".json") or given.startswith(("/", ".", "~")):
         raise InputError(f"{given}: no such file")
     if _HUB_ID.fullmatch(given):
-        return _from_hugging_face(given.split("/")[1], _download_config(given))
+        return _from_hugging_face(given.partition("@")[0].split("/")[1], _download_config(given))
     raise InputError(f"{given} is no preset, file or hub id (owner/name); {suggestion(given, PRESETS)}")
 
 
@@ -230,15 +233,39 @@ def _from_hugging_face(name: str, path: Path) -> Model:
         raise InputError(f"{path}: {error}") from None
 
 
-def _download_config(hub_id: str) -> Path:
+def _download_config(given: str) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    # The cached copy wins, so that a sweep keeps its shape and resumes without a network.
+    hub_id, _, revision = given.partition("@")
+    outcome: queue.SimpleQueue[str | Exception] = queue.SimpleQueue()
+
+    def fetch() -> None:
+        try:
+            # The cached copy wins, so that a sweep keeps its shape and resumes without a network.
+            cached = try_to_load_from_cache(hub_id, "config.json", revision=revision or None)
+            is_cached = isinstance(cached, str)
+            outcome.put(str(cached if is_cached else hf_hub_download(hub_id, "config.json", revision=revision or None)))
+        except Exception as error:
+            outcome.put(error)
+
+    # When the hub limits the rate, its client waits for as long as it is told to.
+    threading.Thread(target=fetch, daemon=True).start()
     try:
-        cached = try_to_load_from_cache(hub_id, "config.json")
-        return Path(cached if isinstance(cached, str) else hf_hub_download(hub_id, "config.json"))
-    except Exception as error:
-        raise InputError(
-            f"{hub_id} is no file, and its config.json could not be fetched from the Hugging Face hub "
-            f"({type(error).__name__}); check the name, export HF_TOKEN for a gated model, or give a file"
-        ) from None
+        found = outcome.get(timeout=_HUB_WAIT_S)
+    except queue.Empty:
+        found = TimeoutError()
+    if isinstance(found, str):
+        return Path(found)
+    raise InputError(f"{given} is no file, and the Hugging Face hub gave no config.json: {_hub_advice(found)}")
+
+
+def _hub_advice(error: Exception) -> str:
+    status = getattr(getattr(error.__cause__ or error, "response", None), "status_code", None)
+    status = status or getattr(getattr(error, "response", None), "status_code", None)
+    if isinstance(error, TimeoutError) or status == 429:
+        return "it is slow, or limits the rate of requests; try again later, or give a file"
+    if type(error).__name__ == "RevisionNotFoundError":
+        return "the model has no such revision"
+    if status in (401, 403, 404) or (isinstance(error, ValueError) and not isinstance(error, OSError)):
+        return "check the name, export HF_TOKEN for a gated model, or give a file"
+    return "it cannot be reached from here, or HF_HUB_OFFLINE is set; download the file elsewhere, and give its path"
