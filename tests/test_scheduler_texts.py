@@ -101,6 +101,14 @@ def test_whether_a_slurm_job_can_still_start(stand_in, state, reason, runs_anoth
     assert not job.ending and "stuck" * job.is_stuck + "blocked" * job.is_blocked == outlook
 
 
+@pytest.mark.parametrize(("nodes", "is_stuck"), [(3, False), (4, True)])
+def test_a_job_that_waits_for_a_node_that_is_down_is_not_stuck(stand_in, nodes, is_stuck):
+    stand_in("squeue", printing(f"9{nodes}|PENDING|0:00||PartitionNodeLimit|msabc\n"))
+    job, partition = f"JobId=9 Partition=gpu NumNodes={nodes}-{nodes}", "MaxNodes=UNLIMITED MinNodes=0 TotalNodes=3"
+    stand_in("scontrol", f'case "$*" in *job*) echo {job} ;; *) echo {partition} ;; esac')
+    assert poll("slurm", f"9{nodes}").is_stuck == is_stuck
+
+
 def record(state, comment, *more):
     fields = ["Job_Name = msabc", f"job_state = {state}", f"comment = {comment}", *more]
     return "Job Id: 4.pbshost\n" + "".join(f"    {field}\n" for field in fields) + "\n"
@@ -120,8 +128,8 @@ def test_how_a_pbs_job_ended_is_read_from_the_history(stand_in, comment, code, c
     assert poll("pbs", "4.pbshost").ending.cause == cause
 
 
-def test_a_pbs_server_that_is_lost_halfway_shows_no_job_gone(stand_in):
-    lost = f"{FINISHED}\nConnection refused\nqstat: cannot connect to server pbshost (errno=15010)\n"
+@pytest.mark.parametrize("lost", [f"{FINISHED}\nqstat: cannot connect to server pbshost (errno=15010)\n", ""])
+def test_a_pbs_server_that_is_lost_halfway_shows_no_job_gone(stand_in, lost):
     stand_in("qstat", printing(error=lost, code=255))
     with pytest.raises(Unavailable):
         poll("pbs", "5.pbshost")

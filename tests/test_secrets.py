@@ -13,6 +13,7 @@ from meshsweep.spec import secrets
 from meshsweep.spec.settings.loading import load_config
 
 HF = "hf_" + "aB3" * 11
+HEX = "3f" * 20
 PLAIN = "correct-horse-7"
 
 
@@ -25,12 +26,21 @@ PLAIN = "correct-horse-7"
         {"env": {"NOTIFY": f"https://hooks.slack.com/services/T0/B0/{PLAIN}"}},
         {"env": {"https_proxy": f"http://me:{PLAIN}@proxy:80"}},
         {"setup": f"module load x\nexport WANDB_API_KEY='{PLAIN}'"},
-        {"setup": f"wandb login {'3f' * 20}"},
+        {"setup": f"wandb login {HEX}"},
         {"setup": f"export A=${{HF_TOKEN:-{PLAIN}}}"},
         {"prefix": f"apptainer exec --env MY_TOKEN={PLAIN} image.sif"},
         {"launch_options": ["--password", PLAIN]},
         {"submit_options": [f"--export=ALL,HF_TOKEN={PLAIN}"]},
         {"modules": [HF]},
+        {"env": {"PGPASSWORD": "$uper5ecret"}},
+        {"setup": f"export T=${{T:-{HF}}}"},
+        {"setup": f"export WANDB_API_KEY=${{K:-{HEX}}}"},
+        {"setup": f"aws configure set aws_secret_access_key {HEX}"},
+        {"setup": f"echo 'machine api.wandb.ai login user password {HEX}' >~/.netrc"},
+        {"setup": f"""python -c 'os.environ["WANDB_API_KEY"] = "{HEX}"'"""},
+        {"setup": f"curl -H 'Authorization: token {HEX}' example.org"},
+        {"setup": f"echo {PLAIN} | docker login nvcr.io --password-stdin"},
+        {"setup": f"wandb login --host https://example.org {HEX}"},
     ],
     ids=lambda cluster: next(iter(cluster)),
 )
@@ -50,6 +60,10 @@ def test_a_literal_credential_is_refused_without_being_shown(project, cluster):
         "--eos-token </s> --input-key text --tokenizer-type Llama3 --use-auth-token --hub-token {token}",
         "pip install git+ssh://git@example.org/a.git@" + "3f" * 20,
         "--container-image=docker://ubuntu:24.04@sha256:" + "3f" * 32,
+        'export HF_TOKEN="${HF_TOKEN:-}" A=${HF_TOKEN:+--token $HF_TOKEN}; WANDB_API_KEY= python a.py HF_TOKEN=\\$B',
+        "bash --login -c 'mkdir -p out' -B /etc/passwd:/etc/passwd:ro -B $HOME/.hf_token:/root/.hf_token:ro",
+        'echo "HF_TOKEN: missing" --use_auth_token \\\n # Basic llama3-8b-instruct setup',
+        "JSON_KEY=text MODEL_KEY=llama3_8b GOOGLE_APPLICATION_CREDENTIALS=key.json HF_HOME=/a/hf_cacheforexperiments",
         "python hf_checkpointconverter.py /data/task-sk-abcdefghijklmnopqrstuvwxyz; mkdir -p out",
     ],
 )
@@ -77,12 +91,12 @@ def test_only_the_loss_of_a_credential_keeps_a_run(new, is_same):
 
 @pytest.mark.slow
 def test_a_job_resolves_a_reference_and_no_file_holds_its_value(project):
-    project.env["MY_TOKEN"] = PLAIN
+    project.env["MINE"] = PLAIN
     experiments = {
-        "sees": scripted(f'[ "$LOGIN" = "$MY_TOKEN" ] && [ ${{#LOGIN}} = {len(PLAIN)} ] || exit 3'),
+        "sees": scripted(f'[ "$LOGIN" = "$MINE" ] && [ ${{#LOGIN}} = {len(PLAIN)} ] || exit 3'),
         "tells": scripted('echo "RuntimeError: $LOGIN is not valid"; exit 1'),
     }
-    project.configure(experiments, cluster={"env": {"LOGIN": "${MY_TOKEN}"}})
+    project.configure(experiments, cluster={"env": {"LOGIN": "${MINE}"}})
     project.run()
     rows = project.by_experiment()
     assert rows["sees"]["status"] == "completed" and "(hidden) is not valid" in rows["tells"]["evidence"]

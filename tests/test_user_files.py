@@ -104,11 +104,11 @@ def test_files_that_are_added_or_changed_later_stay(project):
     page.unlink()
     project.run()
     (figures / "paper.svg").write_text("mine")
-    shutil.copy(figures / "scaling.png", figures / "for_the_paper.png")
+    shutil.copy(figures / "scaling.png", figures / "longest_for_the_paper.png")
 
     project.configure({"b": scripted()})
     project.run()
-    assert (figures / "paper.svg").exists() and (figures / "for_the_paper.png").exists()
+    assert (figures / "paper.svg").exists() and (figures / "longest_for_the_paper.png").exists()
     assert not (figures / "scaling.png").exists()
 
     summary = project.results / "global_summary.csv"

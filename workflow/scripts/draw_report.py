@@ -9,6 +9,6 @@ from meshsweep.sweep.script_log import logged_to
 
 with logged_to(snakemake.log[0]):
     tree = Tree(Path(snakemake.params.results))
-    write_sweep_report(tree, tree.read_config())
-    copy_own_figures(tree.figures, tree.packed_figures)
+    write_sweep_report(tree, config := tree.read_config())
+    copy_own_figures(tree.figures, config, tree.packed_figures)
     print(snakemake.output.page)

@@ -4,10 +4,12 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from meshsweep.errors import InputError
 from meshsweep.launch.schedulers.pbs import SPOOL_FILE
 from meshsweep.launch.script import BATCH_FILE, origin_of
 from meshsweep.results.attempt import (
     ARCHIVE_FOLDER,
+    CONFIG_FILE,
     LOG_FILE,
     RESULT_FILE,
     VERDICT_FILE,
@@ -17,6 +19,8 @@ from meshsweep.results.attempt import (
     read_exit,
 )
 from meshsweep.results.judge import Ending, judge
+from meshsweep.spec.job import Job
+from meshsweep.spec.secrets import referred_variable, without_secrets
 from meshsweep.spec.status import Verdict
 from meshsweep.spec.tables.measurements import ATTEMPT_FILE
 
@@ -48,7 +52,15 @@ def closed(folder: Path, attempt: Attempt, ending: Ending | None) -> Attempt:
     if noted.started_at and not elapsed_s:
         log_path = folder / LOG_FILE
         elapsed_s = (noted.ended_at or (log_path.stat().st_mtime if log_path.exists() else 0)) - noted.started_at
+    verdict = replace(verdict, evidence=without_secrets(verdict.evidence, _referred_variables(folder)))
     return replace(attempt, verdict=verdict, spent_s=attempt.spent_s + max(0.0, elapsed_s or 0.0))
+
+
+def _referred_variables(folder: Path) -> list[str]:
+    try:
+        return [*map(referred_variable, Job.read(folder / CONFIG_FILE).env.values())]
+    except (InputError, OSError):
+        return []
 
 
 def _take_over(origin: Path, folder: Path, attempt: Attempt) -> bool:

@@ -219,7 +219,7 @@ class Dispatcher:
         folder, job = entry.task.folder, entry.seen
         if job and not job.ending:
             entry.gone_at = None
-            return job.is_elsewhere and read_exit(folder).code is not None
+            return job.is_elsewhere and (read_exit(folder).code is not None or bool(entry.withdrawn_as))
         entry.gone_at = entry.gone_at or time.monotonic()
         if not has_queue or entry.withdrawn_as or read_exit(folder).code is not None:
             return True

@@ -47,6 +47,8 @@ def why_to_give_up(job: Seen, submitted_at: float, blocked_s: float, cluster: Cl
         return f"the scheduler would never start it: {job.reason}"
     if job.is_blocked and blocked_s >= cluster.max_refusal * 60:
         return f"it could not start for {cluster.max_refusal} minutes (max_refusal): {job.reason}"
-    if job.is_waiting and time.time() - submitted_at > (cluster.max_wait or _LONGEST_WAIT_MIN) * 60:
+    if (job.is_waiting or job.is_elsewhere) and time.time() - submitted_at > (
+        cluster.max_wait or _LONGEST_WAIT_MIN
+    ) * 60:
         return f"it queued for longer than max_wait: {job.reason}"
     return ""

@@ -1,6 +1,5 @@
 """The report's figures as files, in a folder that may hold the user's own."""
 
-import re
 import shutil
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -14,7 +13,6 @@ _OF_ANY_SWEEP = (
     *("throughput_and_memory", "memory_frontier", "training_trade", "best_mfu", "scaling", "axis_effects"),
     *("step_breakdown", "predicted_and_measured", "network"),
 )
-_ANY_NAME = re.compile("|".join([*_OF_ANY_SWEEP, "longest_.+", "layer_costs_.+", "study_.+_(?:scaling|heat_map)"]))
 
 
 def figure_names(config: Config) -> list[str]:
@@ -28,8 +26,8 @@ def figure_names(config: Config) -> list[str]:
 
 
 def _is_ours(path: Path) -> bool:
-    """By its name, and by a PNG header with our width and matplotlib's mark, which an image editor replaces."""
-    if not (path.is_file() and _ANY_NAME.fullmatch(path.stem)):
+    """A PNG header with our width and matplotlib's mark, which an image editor replaces."""
+    if not path.is_file():
         return False
     with path.open("rb") as stream:
         header = stream.read(128)
@@ -51,12 +49,17 @@ def write_figures(folder: Path, pictures: Sequence[tuple[str, bytes]]) -> None:
         write_atomic(folder / f"{name}.png", png)
 
 
-def remove_own_figures(folder: Path) -> None:
-    for path in filter(_is_ours, folder.glob("*.png")):
+def _own_figures(folder: Path, config: Config) -> list[Path]:
+    """A copy under another name is the user's."""
+    return [path for name in figure_names(config) if _is_ours(path := folder / f"{name}.png")]
+
+
+def remove_own_figures(folder: Path, config: Config) -> None:
+    for path in _own_figures(folder, config):
         path.unlink()
 
 
-def copy_own_figures(folder: Path, target: Path) -> None:
+def copy_own_figures(folder: Path, config: Config, target: Path) -> None:
     target.mkdir(parents=True, exist_ok=True)
-    for path in filter(_is_ours, folder.glob("*.png")):
+    for path in _own_figures(folder, config):
         shutil.copyfile(path, target / path.name)

@@ -149,5 +149,5 @@ def write_sweep_report(tree: Tree, config: Config) -> None:
 
     source = _source_words(rows, config)
     report = Report(source, rows, network, warning, sections, remarks, system_of, cost_of, tree.summary)
-    remove_own_figures(tree.figures)
+    remove_own_figures(tree.figures, config)
     write_report(report, tree.report, tree.figures)

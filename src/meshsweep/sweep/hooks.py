@@ -23,6 +23,7 @@ from meshsweep.launch.setting import settle, settled_cluster
 from meshsweep.report.figure_files import copy_own_figures
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import closing_words
+from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.loading import DEFAULT_CONFIG, LoadedConfig, load_config, overrides_in
 from meshsweep.spec.tables.csv_files import read_own_csv
 from meshsweep.sweep import rule_scripts
@@ -97,11 +98,11 @@ def _open_invocation(workflow: Any, loaded: LoadedConfig, options: SnakemakeOpti
     return invocation
 
 
-def _pack_earlier_figures(tree: Tree) -> None:
+def _pack_earlier_figures(tree: Tree, config: Config) -> None:
     """Up to 0.2.0, `snakemake --report` read the figures themselves."""
     if tree.state.exists() and tree.figures.is_dir() and not tree.packed_figures.exists():
         with contextlib.suppress(OSError):
-            copy_own_figures(tree.figures, tree.packed_figures)
+            copy_own_figures(tree.figures, config, tree.packed_figures)
 
 
 def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets]:
@@ -116,7 +117,7 @@ def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets
         if options.is_module:
             # Its `onstart` never runs.
             invocation.ownership.check_all()
-    _pack_earlier_figures(sweep.tree)
+    _pack_earlier_figures(sweep.tree, sweep.config)
     if BRIEF.is_wanted and not options.is_module:
         BRIEF.console = Console.take_over(workflow, sweep)
     return sweep, targets
@@ -167,7 +168,9 @@ def on_start(workflow: Any, sweep: Sweep, targets: Targets) -> None:
                 "the executor and the scheduler disagree; use one of the profiles in profiles/, and repeat its "
                 "scheduler=... in your own --default-resources"
             )
-        invocation.ownership.check_all()
+        if getattr(workflow.executor_settings, "status_cmd", None):
+            raise InputError("this profile has a status command; delete profiles/, and run 'meshsweep init' again")
+        invocation.ownership.check_all(targets.has_health)
         for pending in (sweep.pending, *(target.pending for target in targets.planned())):
             invocation.check(pending.values())
         invocation.start()
@@ -194,6 +197,7 @@ def _own_the_process(invocation: Invocation) -> None:
                 traceback.print_exception(error)
             say(f"error: {error}" if error else "the sweep was interrupted; the same command goes on from here")
             rule_scripts.terminate()
+            invocation.ownership.note_claimed()
             os._exit(BAD_INPUT if error else 1)
 
     def start_leaving(*_: object) -> None:
@@ -232,3 +236,6 @@ def on_error(sweep: Sweep) -> None:
     with _one_message(sweep.invocation.is_module):
         if supervisor.error:
             raise supervisor.error
+        has_staged = sweep.round_file(0).exists()
+        if deleted := [folder for folder in sweep.run_folders() if has_staged and not folder.exists()]:
+            raise InputError(f"{deleted[0]} was deleted during the sweep; the same command makes that run again")

@@ -40,7 +40,6 @@ def _workflow_files(tree: Tree, config: Config) -> list[Path]:
         *network.glob("network_*_gpus.csv"),
         *network.glob("log_*_gpus.out"),
         *(tree.root / kind / name / file for kind, name in targets for file in TARGET_FILES[kind]),
-        *(tree.health / name for name in (HEALTH_FILE, "exclude.txt")),
     ]
 
 
@@ -59,7 +58,7 @@ class Ownership:
         self._notes = Tree(tree.summaries).private / "written"
         self._claimed: set[Path] = set()
 
-    def check_all(self) -> None:
+    def check_all(self, has_health: bool = False) -> None:
         """Before a workflow does anything."""
         tree = self._tree
         # These are rewritten or added to as the sweep goes on, and rebuilt when they are damaged.
@@ -68,6 +67,7 @@ class Ownership:
             if not (self._is_our_folder() and self._is_our_record(path)):
                 raise _not_ours(path)
         self.check(_workflow_files(tree, self._config))
+        self.check(tree.health / name for name in (HEALTH_FILE, "exclude.txt") if has_health)
 
     def check(self, paths: Iterable[Path]) -> None:
         for path in paths:
@@ -82,11 +82,16 @@ class Ownership:
         wanted = [path for path in outside_jobs if not path.is_relative_to(self._tree.private)]
         self.check(wanted)
         for path in wanted:
+            if path.exists() and not self._note_of(path).exists():
+                # Only its form says that it is ours, and an edit would not change that.
+                write_atomic(
+                    self._notes.with_name("replaced") / path.relative_to(self._tree.summaries), path.read_bytes()
+                )
             self._note_of(path).unlink(missing_ok=True)
         self._claimed.update(wanted)
 
     def note_claimed(self) -> None:
-        self.note(self._claimed)
+        self.note(list(self._claimed))
 
     def note(self, paths: Iterable[Path]) -> None:
         for path in paths:

@@ -40,6 +40,7 @@ _CAUSE_OF_EXIT = {
     **dict.fromkeys(("-3", "-4", "-14", "-20", "-30"), "node_failure"),
 }
 _FORGOTTEN = re.compile(r"Unknown Job Id|Job has finished|Invalid job id", re.IGNORECASE)
+_CODES_OF_LOST_JOBS = (35, 153)
 # PBS says why it killed a job on the script's own standard error, which it holds back until the job has ended.
 SPOOL_FILE = "pbs.out"
 
@@ -111,8 +112,9 @@ def _qstat(*arguments: str) -> tuple[str, str]:
     """Its output and its complaints. One about a job that is gone does not excuse another about the server."""
     result = call(["qstat", "-f", *arguments])
     lines = result.stderr.strip().splitlines()
-    if result.returncode and not all(map(_FORGOTTEN.search, lines)):
-        raise Unavailable(complaint(result))
+    is_about_jobs = all(map(_FORGOTTEN.search, lines)) if lines else result.returncode in _CODES_OF_LOST_JOBS
+    if result.returncode and not is_about_jobs:
+        raise Unavailable(complaint(result) or f"qstat exited with code {result.returncode}")
     return result.stdout, result.stderr
 
 
@@ -129,6 +131,8 @@ def _seen(job_id: str, fields: dict[str, str]) -> Seen:
         elapsed_s = seconds(fields.get("resources_used.walltime", "")) or None
         return Seen(job_id, ending=Ending(cause, f"PBS job {job_id}: {comment}" if cause else "", (), elapsed_s))
     if state == "H":
-        return Seen(job_id, True, comment or "it is held", comment.startswith("job held"), is_blocked=True)
+        return Seen(
+            job_id, True, comment or "it is held", comment.startswith("job held"), is_blocked="depend" not in fields
+        )
     is_waiting = state in ("Q", "W")
     return Seen(job_id, is_waiting, comment, is_waiting and "Can Never Run" in comment, is_elsewhere=state == "M")

@@ -53,7 +53,7 @@ _REFUSALS: dict[type[Unavailable], str] = {
     r"|Unexpected m(?:essage|issing socket)|Protocol authentication|timed out (?:read|writ)ing|Connection reset"
     r"|Insane message|Header lengths|Broken pipe|Connection forced closed|delayed socket error",
     NotNow: r"Unable to con(?:tact|nect)|temporarily un|Connection (?:refused|rejected|timed out)|Rate limit exceeded"
-    r"|Required node not available|standby mode|MaxJobCount limit reached|job queue full|is shutting down|try again",
+    r"|Required node not available|standby mode|MaxJobCount limit reached|job queue full|is shutting down",
     Closed: r"Required partition not available|Partition in DOWN|presently disabled|I/O error writing script"
     r"|authentication credential|maintenance reservation|submissions? (?:is |are )?disabled",
 }

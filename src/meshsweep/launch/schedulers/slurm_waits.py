@@ -3,14 +3,15 @@
 import functools
 import re
 
-from meshsweep.launch.schedulers.backend import call
+from meshsweep.errors import InputError
+from meshsweep.launch.schedulers.backend import Unavailable, call
 
 # A job in one of these states starts only if somebody releases it.
 _HELD_STATES = ("REQUEUE_HOLD", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 WAITING_STATES = ("PENDING", "REQUEUED", "REQUEUE_FED", *_HELD_STATES)
 # Without EnforcePartLimits or DenyOnLimit, SLURM takes a job that breaks a limit and lets it wait for ever.
 _HOPELESS = re.compile(
-    r"Partition(?:TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(?:Account|QOS)|NotAllowed|Max\w+Per(?:Job|Node)"
+    r"Partition(?:TimeLimit|Config)|BadConstraints|Invalid(?:Account|QOS)|NotAllowed|Max\w+Per(?:Job|Node)"
     r"|QOSMin|MaxMemPerLimit|DependencyNeverSatisfied|Reservation(?:Deleted|Invalid)|JobHoldMaxRequeue"
     r"|requeued.(?:in.)?held"
 )
@@ -26,15 +27,40 @@ def _amounts(tres: str) -> dict[str, float]:
     return {name: float(number) * _UNITS.get(unit, 1) for name, number, unit in found}
 
 
+def _ask(*command: str) -> str:
+    """Empty where the command is missing or gives no answer."""
+    try:
+        return call(command).stdout
+    except (InputError, Unavailable):
+        return ""
+
+
+def _show(kind: str, name: str, cluster: str) -> dict[str, str]:
+    shown = _ask("scontrol", *([f"--clusters={cluster}"] if cluster else []), "--oneliner", "show", kind, name)
+    return dict(re.findall(r"(?:^| )(\w+)=(\S*)", shown))
+
+
 @functools.lru_cache(maxsize=1024)
 def _exceeds_its_limit_alone(job_id: str, cluster: str) -> bool | None:
     """None where the job's own QOS shows no limit, which may then be the partition's."""
-    job = call(["scontrol", *([f"--clusters={cluster}"] if cluster else []), "--oneliner", "show", "job", job_id])
-    qos, asked = re.search(r" QOS=(\S+)", job.stdout), re.search(r" (?:Req)?TRES=(\S+)", job.stdout)
-    if not (qos and asked):
+    job = _show("job", job_id, cluster)
+    if "QOS" not in job:
         return None
-    limits = _amounts(call(["sacctmgr", "--noheader", "--parsable2", "show", "qos", qos[1], "format=MaxTRESPU"]).stdout)
-    return any(amount > limits.get(name, amount) for name, amount in _amounts(asked[1]).items()) if limits else None
+    limits = _amounts(_ask("sacctmgr", "--noheader", "--parsable2", "show", "qos", job["QOS"], "format=MaxTRESPU"))
+    asked = _amounts(job.get("ReqTRES") or job.get("TRES", ""))
+    return any(amount > limits.get(name, amount) for name, amount in asked.items()) if limits else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _fits_its_partition(job_id: str, cluster: str) -> bool:
+    """SLURM also gives PartitionNodeLimit as the reason when nodes are only down."""
+    job = _show("job", job_id, cluster)
+    nodes = int(job.get("NumNodes", "0").partition("-")[0])
+    for partition in (_show("partition", name, cluster) for name in job.get("Partition", "").split(",") if name):
+        most = [int(count) for key in ("TotalNodes", "MaxNodes") if (count := partition.get(key, "")).isdigit()]
+        if most and int(partition.get("MinNodes", 0)) <= nodes <= min(most):
+            return True
+    return False
 
 
 def outlook(job_id: str, cluster: str, state: str, reason: str, is_user_running: bool) -> tuple[bool, bool]:
@@ -44,6 +70,8 @@ def outlook(job_id: str, cluster: str, state: str, reason: str, is_user_running:
     """
     if state in _HELD_STATES or _HOPELESS.search(reason):
         return True, False
+    if reason == "PartitionNodeLimit":
+        return not _fits_its_partition(job_id, cluster), False
     if _LIMIT_PER_USER.search(reason):
         is_too_large = _exceeds_its_limit_alone(job_id, cluster) if "Jobs" not in reason else None
         return bool(is_too_large), is_too_large is None and not is_user_running
