@@ -1,8 +1,8 @@
 """Records what a release promises, for tests/test_promises.py.
 
-Usage: python scripts/pin_release.py CHECKOUT FOLDER. It runs the code in CHECKOUT, and writes into FOLDER its public
-names, flags and keys, its run names and job hashes, and a project in which it has finished the sweep of
-FOLDER/sweep.yaml.
+Usage: python scripts/pin_release.py CHECKOUT FOLDER. It runs the code in CHECKOUT, and writes into FOLDER its
+documented names, flags and keys, its run names and job hashes, and a project in which it has finished the sweep
+of FOLDER/sweep.yaml.
 """
 
 import io
@@ -19,7 +19,7 @@ from pathlib import Path
 
 checkout, folder = (Path(argument).absolute() for argument in sys.argv[1:])
 tests = Path(__file__).parents[1] / "tests"
-environment = os.environ | {"PYTHONPATH": f"{checkout / 'src'}:{folder / 'plugin'}:{tests}"}
+environment = os.environ | {"PYTHONPATH": f"{checkout / 'src'}:{folder.parent / 'plugin'}:{tests}"}
 
 
 def python(*arguments, cwd):

@@ -1,23 +1,33 @@
 """What a program can depend on in a version of meshsweep. It runs under a release, and under today's code."""
 
-import ast
-import importlib
 import inspect
+import pkgutil
 import re
 from pathlib import Path
 
 import typer.main
-from meshsweep.spec.columns import COLUMNS
-from meshsweep.spec.config import Config
-from meshsweep.spec.config_files import LoadedConfig
-from meshsweep.spec.validation import validate
-from meshsweep.sweep.setting import settle
-from meshsweep.sweep.tasks import Tasks
-from meshsweep.sweep.tree import Tree
 
+from meshsweep import api
 from meshsweep.cli.main import app
+from meshsweep.launch.setting import settle
+from meshsweep.launch.tasks import Tasks
 from meshsweep.plan.candidates import find_candidates
+from meshsweep.results.tree import Tree
+from meshsweep.spec.settings.config import Config
+from meshsweep.spec.settings.loading import LoadedConfig
+from meshsweep.spec.settings.validation import validate
+from meshsweep.spec.tables.columns import COLUMNS
 
+# What the manual shows, besides the functions of `api`. A class stands for its methods too.
+DOCUMENTED = {
+    "errors": "InputError InputWarning",
+    "costs.model": "CostModel.load CostModel.part CostModel.stage Costs.standing",
+    "trainers.base": "Trainer FIRST_AXES PYTHON RUN_FOLDER Needs RealTraining Exported",
+    "trainers.blanks": "REVIEW STEPS",
+    "spec.job": "Program Placement Training",
+    "spec.rules": "Rule only",
+    "spec.settings.validation": "Section",
+}
 SIZES = {"model": "llama-tiny", "gpus": 8, "seq_len": 64, "global_batch_size": 16, "micro_batch_size": 2}
 SPLIT = SIZES | {"tp": 2, "pp": 2}
 EXPERIMENTS = {
@@ -26,6 +36,7 @@ EXPERIMENTS = {
     "context": SIZES | {"tp": 1, "pp": 1, "cp": 4, "cp_mode": ["ring", "ulysses", "hybrid"], "packed_qkv": False},
     "schedules": SPLIT | {"pp_schedule": ["gpipe", "interleaved", "zero_bubble"]},
     "kernels": SPLIT | {"recompute": ["selective", "full"], "attention": "plain", "fused_loss": True, "compile": True},
+    "experts": SPLIT | {"model": ["mixtral-8x7B", "deepseek-v3"], "ep": [1, 2], "routing": ["balanced", "natural"]},
     "families": SPLIT | {"model": ["gpt-tiny", "t5-tiny", "vit-nano", "llama-tiny-tied"], "dtype": ["bf16", "fp16"]},
     "large": SPLIT | {"model": ["llama-8B", "gpt3-6.7B", "playbook-1B"], "seq_len": 4096},
     "settings": SPLIT | {"steps": 7, "seed": 3, "profiler": True, "verify": "layers", "data": {"log_samples": True}},
@@ -74,27 +85,12 @@ def parameters_of(value):
     ]
 
 
-def _defined_in(body):
-    for node in body:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            yield node.name, node
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            for target in getattr(node, "targets", None) or [node.target]:
-                yield from ((name.id, node) for name in ast.walk(target) if isinstance(name, ast.Name))
-
-
-def _public_names(source):
-    names = {}
-    for path in sorted(path for path in source.glob("meshsweep/**/*.py") if path.name != "__main__.py"):
-        module = ".".join(path.relative_to(source).with_suffix("").parts).removesuffix(".__init__")
-        for name, node in _defined_in(ast.parse(path.read_text()).body):
-            if not name.startswith("_"):
-                value = getattr(importlib.import_module(module), name)
-                names[f"{module}:{name}"] = parameters_of(value)
-                for member, inner in _defined_in(node.body) if isinstance(node, ast.ClassDef) else ():
-                    if isinstance(inner, ast.FunctionDef) and not member.startswith("_"):
-                        names[f"{module}:{name}.{member}"] = parameters_of(getattr(value, member))
-    return names
+def _documented_names():
+    names = [f"meshsweep.{module}:{name}" for module, own in DOCUMENTED.items() for name in own.split()]
+    names += [f"meshsweep.api:{name}" for name in api.__all__]
+    members = vars(pkgutil.resolve_name("meshsweep.trainers.base:Trainer"))
+    names += [f"meshsweep.trainers.base:Trainer.{member}" for member in members if not member.startswith("_")]
+    return {name: parameters_of(pkgutil.resolve_name(name)) for name in names}
 
 
 def flags(command=None, name="meshsweep"):
@@ -123,5 +119,5 @@ def surface(checkout):
         "config": config_defaults(),
         "columns": {name: kind.__name__ for name, kind in COLUMNS.items()},
         "rules": re.findall(r"^(?:rule|checkpoint) (\w+):", rules, re.MULTILINE),
-        **_public_names(checkout / "src"),
+        **_documented_names(),
     }

@@ -199,14 +199,12 @@ def test_a_slow_network_lengthens_the_time_limit(project):
     assert minutes == pytest.approx(15 + 4 * 33, abs=2)
 
 
-def test_the_profile_that_the_first_release_wrote_still_works(on_slurm):
+def test_the_profile_that_the_first_release_wrote_is_refused_with_the_remedy(project, cluster):
+    project.env["SLURM_CONF"] = str(cluster.conf)
     with tarfile.open(ROOT / "tests/released/0.1.0/project.tar.xz") as archive:
-        archive.extract("profiles/slurm/config.yaml", on_slurm.folder)
-    on_slurm.configure({"a": scripted(f"{IS_FIRST_ATTEMPT} && {{ {NETWORK_ERROR}; }}")}, cluster=QUICK)
-    on_slurm.run("--profile", "profiles/slurm")
-    assert [(row["status"], row["attempts"], bool(row["job_id"])) for row in on_slurm.summary()] == [
-        ("completed", 2, True)
-    ]
+        archive.extract("profiles/slurm/config.yaml", project.folder)
+    project.configure({"a": scripted()})
+    assert "meshsweep init" in project.run("--profile", "profiles/slurm", code=2).stderr
 
 
 def test_a_waiting_controller_sleeps_and_starts_no_timer(project, profile):

@@ -147,7 +147,7 @@ def test_nanotron_keeps_every_stage_and_its_checkpoints(tmp_path):
 
 
 def test_a_released_plug_in_is_exported_and_marked_for_review(tmp_path, monkeypatch, request):
-    monkeypatch.syspath_prepend(ROOT / "tests/released/0.1.0/plugin")
+    monkeypatch.syspath_prepend(ROOT / "tests/released/plugin")
     request.addfinalizer(find_trainer.cache_clear)
     assert marks(export(tmp_path, row_of("toy"), time_limit=5)) == {"REVIEW", "STEPS"}
     assert marks(export(tmp_path, row_of("toy"), time_limit=5, steps=2, options={"step_ms": "7"})) == {"REVIEW"}

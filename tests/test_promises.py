@@ -20,7 +20,8 @@ from meshsweep.spec.settings.loading import load_config
 from meshsweep.spec.status import Verdict
 from meshsweep.spec.tables.columns import COLUMNS
 
-RELEASES = sorted((ROOT / "tests" / "released").iterdir())
+RELEASES = sorted((ROOT / "tests" / "released").glob("[0-9]*"))
+PLUGIN = ROOT / "tests" / "released" / "plugin"
 # The predictor improves, and a corrected figure breaks no promise.
 PREDICTED = ("predicted_", "confidence_pct", "gpu_hours_saved")
 TABLES = ("global_summary.csv", "recommendations.csv", "longest/longest.csv", "*/*_GPUS/*_summary_results.csv")
@@ -41,7 +42,7 @@ def stored(release, project):
     """A project in which the release has finished a sweep."""
     with tarfile.open(release / "project.tar.xz") as archive:
         archive.extractall(project.folder)
-    project.env["PYTHONPATH"] = f"{release / 'plugin'}:{ROOT / 'src'}"
+    project.env["PYTHONPATH"] = f"{PLUGIN}:{ROOT / 'src'}"
     return project
 
 
@@ -61,7 +62,7 @@ def test_the_check_of_arguments_sees_each_kind_of_break():
         assert not accepts_every_call(["a", "b="], new)
 
 
-def test_every_public_name_is_there_and_takes_its_arguments(promised):
+def test_every_documented_name_is_there_and_takes_its_arguments(promised):
     broken = {}
     for name, old in promised.items():
         if ":" in name:
@@ -173,8 +174,8 @@ def test_stored_system_and_cost_model_files(stored):
 
 
 @pytest.mark.slow
-def test_a_plug_in_of_the_release_measures_new_runs(release, project):
-    project.env["PYTHONPATH"] = f"{release / 'plugin'}:{ROOT / 'src'}"
+def test_a_plug_in_of_the_release_measures_new_runs(project):
+    project.env["PYTHONPATH"] = f"{PLUGIN}:{ROOT / 'src'}"
     sizes = {"model": "gpt-tiny", "gpus": 2, "tp": 1, "seq_len": 16, "global_batch_size": 8, "micro_batch_size": [1, 4]}
     project.configure({"a": sizes | {"trainer": "toy", "trainer_options": {"step_ms": 300}}})
     project.measure()

@@ -11,7 +11,6 @@ from meshsweep.predict.time_fit import fit_time
 from meshsweep.spec.models.stages import SPLITTERS, StageSplit
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
-from meshsweep.spec.settings.tuning import Tuning
 
 # The log-likelihood by which another stage split must win, for an unknown trainer and for a known one.
 _SPLIT_MARGINS = (2, 10)
@@ -54,10 +53,3 @@ def fit_system(system: System, evidence: Evidence) -> SystemFit:
             if (found := _fitted(other, evidence)).score > least_score:
                 best, least_score, system = found, found.score, other
     return best
-
-
-def fit(system: System, evidence: Evidence) -> Tuning:
-    """The tuning alone, with every trainer's habits as they are."""
-    return fit_time(
-        fit_memory(system, evidence, learns_habits=False).system, evidence, learns_habits=False
-    ).system.tuning

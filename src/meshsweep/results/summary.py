@@ -77,10 +77,6 @@ def all_results_of(tree: Tree) -> dict[Run, Row]:
     return results
 
 
-def at_gpu_count(rows: Iterable[Row], experiment: str, gpus: int) -> list[Row]:
-    return [row for row in rows if (row["experiment"], row["gpus"]) == (experiment, gpus)]
-
-
 def write_summaries(tree: Tree, rows: list[Row]) -> None:
     for group in grouped(rows, "experiment", "gpus"):
         write_run_table(tree.gpu_summary(group[0]["experiment"], group[0]["gpus"]), group)

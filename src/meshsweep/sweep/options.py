@@ -87,7 +87,7 @@ class SnakemakeOptions:
         """With --retries and --jobs."""
         limits = {"max_jobs": min(cluster.max_jobs, self._resources.nodes or cluster.max_jobs)}
         retries = self._workflow.execution_settings.retries
-        # Snakemake gives 0 for no --retries at all. Our profiles set it, except those that 0.1.0 wrote.
+        # Snakemake gives 0 for no --retries at all. Our profiles set it.
         is_set = retries or self._scheduler_in_resources
         is_set = is_set or any(word.startswith(_RETRY_FLAGS) for word in sys.argv)
         if is_set and "retries" not in cluster.model_fields_set:

@@ -18,8 +18,7 @@ class Spool:
 
     def open(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
-        for name in ("asked", "ended"):
-            (self._folder / name).mkdir(parents=True)
+        self._folder.mkdir(parents=True)
         (self._folder / "tickets").touch()
         os.environ["MESHSWEEP_SPOOL"] = str(self._folder)
         os.environ["MESHSWEEP_COMMANDS"] = str(Path(meshsweep.launch.__file__).parent)
@@ -30,11 +29,10 @@ class Spool:
             lines = [line for line in stream if line.endswith(b"\n")]
         self._read_bytes += sum(map(len, lines))
         entries = [os.fsdecode(line).removesuffix("\n").partition(" ") for line in lines]
-        self._job_scripts |= {ticket: Path(script) for ticket, _, script in entries if script}
+        self._job_scripts |= {ticket: Path(script) for ticket, _, script in entries}
         return [ticket for ticket, _, _ in entries]
 
     def report_end(self, ticket: str) -> None:
-        (self._folder / "ended" / ticket).touch()
         self._mark(ticket, "jobfinished")
 
     def fail_all(self) -> None:

@@ -224,13 +224,6 @@ class Sweep:
         results = [folder / RESULT_FILE for folder in self.run_folders()]
         return [*map(self.round_file, range(number)), *results]
 
-    def outputs(self, number: int) -> list[Path]:
-        """The files that exist once a round is over."""
-        return [
-            task.folder / (RESULT_FILE if task.job.training else VERDICT_FILE)
-            for task in (self._tasks_of(number) if number < len(self._rounds) else [])
-        ]
-
     def inputs_of(self, folder: Path) -> list[Any]:
         """For the rule of a run or a bench."""
         if not self.invocation.supervisor.expects(folder):
@@ -307,9 +300,3 @@ class Sweep:
         return {
             run: row | run.to_row() | {"system": system, "probes": axes[run.experiment]} for run, row in runs.items()
         }
-
-    def rows(self) -> list[Row]:
-        """The summary as it stands."""
-        from meshsweep.search.conclusions import summary_rows
-
-        return summary_rows(self.tree, list(self._earlier.results.items()))

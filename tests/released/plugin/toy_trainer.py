@@ -1,11 +1,10 @@
-"""A plug-in trainer, written as the manual of 0.1.0 says. It must work as it is in every later release."""
+"""A plug-in trainer, written as the manual of 0.2.0 says. It must work as it is in every later release."""
 
 import re
 
-from meshsweep.spec.validation import Section
-
 from meshsweep.spec.job import Program
 from meshsweep.spec.rules import only
+from meshsweep.spec.settings.validation import Section
 from meshsweep.trainers.base import RUN_FOLDER, Trainer
 
 
