@@ -13,8 +13,8 @@ from test_megatron_adapter import MEGATRON, SHAPES, reason_for, started, started
 
 from meshsweep.parse.logged_settings import logged_settings
 from meshsweep.spec.job import Placement
+from meshsweep.spec.models.blocks import blocks_of
 from meshsweep.spec.models.counts import parameter_count
-from meshsweep.spec.models.layers import layer_kinds
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import RealTraining, Weights
 from meshsweep.trainers.megatron_flags import layers_by_stage
@@ -127,7 +127,7 @@ def check_model(training, result):
     assert result["parameters"] == parameter_count(run.shape, run.seq_len)
     assert list(map(len, result["stages"])) == layers_by_stage(run)
     assert [number for stage in result["stages"] for number in stage] == list(range(1, run.shape.total_layers + 1))
-    assert result["windows"] == [kind.window for kind in layer_kinds(run.shape)]
+    assert result["windows"] == [kind.window for kind in blocks_of(run.shape)]
     assert result["reduces_in_fp32"] == (
         run.layout.grad_dtype == "fp32" if run.layout.grad_dtype else run.dtype == "bf16"
     )

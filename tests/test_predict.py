@@ -55,7 +55,7 @@ def test_the_bubble_of_each_schedule():
             own[name] for name in ("matmul", "attention", "elementwise", "host", "pipeline_transfer")
         )
 
-    assert bubble() == bubble(pp_schedule="gpipe") == pytest.approx(3 / 8, rel=0.03)
+    assert [bubble(), bubble(pp_schedule="gpipe")] == pytest.approx([3 / 8] * 2, rel=0.03)
     assert bubble(pp_schedule="interleaved", virtual_stages=2) == pytest.approx(3 / 16, rel=0.03)
     assert bubble(pp_schedule="zero_bubble") == pytest.approx(1 / 8, rel=0.03)
 

@@ -5,8 +5,11 @@ from dataclasses import replace
 import pytest
 
 from meshsweep import api
+from meshsweep.costs.model import CostModel
 from meshsweep.errors import InputError, InputWarning
+from meshsweep.predict.explanation import list_operations
 from meshsweep.predict.prediction import predict, predict_rows
+from meshsweep.spec.models.blocks import named_blocks
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.study import Study
@@ -118,3 +121,29 @@ def test_a_study_searches_the_newer_axes():
     assert rows[0]["predicted_step_time_s"] == pytest.approx(row["predicted_step_time_s"], rel=1e-3)
     with pytest.raises(InputError, match="fp8: this GPU has no FP8"):
         list(best_layouts(validate(Study, sizes | {"fp8": "tensorwise", "system": "a100-80gb"}), H100, [{}], 32))
+
+
+def test_the_listed_operations_add_up_to_the_prediction():
+    run = run_of("deepseek-v3", tp=2, dp=4, ep=8, recompute="selective")
+    rows = list_operations(run, H100)
+    repeated = {row["operation"] for row in rows if row["recomputed_share"]}
+    assert repeated == {"norm", "q_expansion", "kv_expansion", "rotary_expansion", "expert_activation"}
+    attention_ms = sum(
+        row["layers"] * (row["forward_ms"] + row["backward_ms"]) for row in rows if row["operation"] == "attention"
+    )
+    assert attention_ms / 1e3 == pytest.approx(terms(run)["attention"])
+
+
+def test_measured_layers_serve_a_deeper_model_with_experts_and_windows():
+    shape, times_ms = PRESETS["gpt-oss-tiny"], {"layer": 3, "expert_layer": 5}
+    assert set(named_blocks(shape)) == set(times_ms)
+    sizes = {"tp": 1, "recompute": "none", "micro_batch_size": 1, "seq_len": 4096, "decoder_seq_len": 0}
+    figures = {"status": "completed", "stored_mib": 1, "peak_mib": 1, "parameter_mib": 1}
+    points = [sizes | figures | {"part": part, "forward_ms": ms, "backward_ms": ms} for part, ms in times_ms.items()]
+    about = {"shape": vars(shape), "dtype": "bf16", "attention": "flash"}
+    runs = [
+        run_of("gpt-oss-tiny", trainer="native", num_hidden_layers=8, sliding_window_layers=6, dp=2, ep=ep)
+        for ep in (1, 2)
+    ]
+    found = predict(runs, H100, CostModel(about, points).seconds(runs)).terms_s["measured_layers"]
+    assert list(found) == pytest.approx([2 * (6 * 3 + 2 * 5) / 1e3, 0])

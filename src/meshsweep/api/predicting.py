@@ -93,8 +93,10 @@ def predict(
     return rows, list(dict.fromkeys([*sheet.columns, "system", *PREDICTION]))
 
 
-def explain(table: Source, system: AnySystem | None, run: str, layer_costs: Path | None) -> tuple[str, list[Row]]:
-    """A title and a row for each term. `run` is a run's name, or a row's number from 1."""
+def explain(
+    table: Source, system: AnySystem | None, run: str, layer_costs: Path | None, by_operation: bool = False
+) -> tuple[str, list[Row]]:
+    """A title and a row for each term or operation. `run` is a run's name, or a row's number from 1."""
     sheet, runs = table.planned()
     index = next((i for i, row in enumerate(sheet.rows) if run in (row.get("run_name"), str(i + 1))), None)
     if index is None:
@@ -104,6 +106,8 @@ def explain(table: Source, system: AnySystem | None, run: str, layer_costs: Path
         raise sheet.error(index, why_unpredictable(chosen) if chosen else sheet.problems[index])
     described = _own_system(sheet.rows[index].get("system", ""), table) if system is None else described_system(system)
     title = f"Predicted for {chosen.model or 'the model'}, {chosen.layout.label}, on {described.name}:"
+    if by_operation:
+        return title, explanation.list_operations(chosen, described)
     return title, explanation.explain(chosen, described, _layer_times(layer_costs))
 
 

@@ -42,15 +42,18 @@ def explain(
     run: Annotated[str, typer.Option(help="A run_name, or a row's number from 1.")] = "1",
     layer_costs: LayerCostsFile = None,
     output: Output = None,
+    operations: Annotated[bool, typer.Option("--operations", help="List each layer's operations instead.")] = False,
 ) -> None:
     """Show one row's prediction, term by term."""
     from meshsweep.api import predicting
     from meshsweep.api.sources import Source
-    from meshsweep.predict.explanation import EXPLANATION_COLUMNS
+    from meshsweep.predict.explanation import EXPLANATION_COLUMNS, OPERATION_COLUMNS
 
-    title, rows = predicting.explain(Source(table), system, run, layer_costs)
+    if operations and layer_costs:
+        raise InputError("--layer-costs: a layer benchmark times no single operation; leave one of the two out")
+    title, rows = predicting.explain(Source(table), system, run, layer_costs, operations)
     say(title)
-    show(rows, EXPLANATION_COLUMNS, output)
+    show(rows, OPERATION_COLUMNS if operations else EXPLANATION_COLUMNS, output)
 
 
 @app.command()

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,14 @@ from numpy.typing import ArrayLike
 from meshsweep.costs.surface import FRONTIER, OUTSIDE, STANDINGS, Surface
 from meshsweep.errors import InputError
 from meshsweep.files import MIB, write_atomic
-from meshsweep.predict.runs import Values
+from meshsweep.predict.layers import kinds_of
 from meshsweep.spec.layer_grid import POINT_COLUMNS
+from meshsweep.spec.models.blocks import named_blocks
 from meshsweep.spec.models.families import make_shape
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.models.shape import DTYPE_BYTES, Shape
 from meshsweep.spec.records import FORMAT_VERSION, check_format
-from meshsweep.spec.run import Row, Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row, Run
 from meshsweep.text import read_text
 
 _KIND = "meshsweep cost model"
@@ -129,43 +131,43 @@ class CostModel:
             **sums, peak_mib=sums["stored_mib"] + working_mib, code=np.max([costs.code for costs, _ in found], 0)
         )
 
-    def _covers(self, run: Run) -> bool:
-        """Depth and the size of an image change nothing about a layer."""
-        free = (
-            "num_hidden_layers",
-            "num_decoder_layers",
-            "image_size",
-            "max_position_embeddings",
-            "tie_word_embeddings",
-        )
+    def _is_measured_alike(self, run: Run) -> bool:
+        """Whether the run's layout and trainer are those of the benchmark, which spreads experts over tp."""
         layout, about = run.layout, self.about
-        is_alike = replace(run.shape, **{name: getattr(self.shape, name) for name in free}) == self.shape
-        is_same_way = (run.dtype, layout.attention) == (about["dtype"], about["attention"])
+        is_same_way = (run.dtype, layout.attention, layout.fp8) == (about["dtype"], about["attention"], "none")
         is_same_way &= layout.tp == 1 or layout.tp_mode == about["tp_mode"]
-        # A layer benchmark has no expert parallelism or FP8, and `seconds` knows one kind of layer.
-        is_same_way &= not (run.shape.num_experts or run.shape.sliding_window or layout.fp8 != "none")
-        return is_alike and is_same_way and run.trainer == "native" and layout.cp == 1 and not layout.compile
+        if run.shape.num_experts:
+            is_same_way &= (layout.ep, layout.expert_tp, layout.routing) == (layout.tp, 1, "balanced")
+        return is_same_way and run.trainer == BUILT_IN_TRAINER and layout.cp == 1 and not layout.compile
+
+    def _parts_for(self, shape: Shape) -> dict[str, str]:
+        """From the predictor's name of each thing that a model has, to the measured part. Empty for another model."""
+        # Depth, the order of layers and the size of an image change nothing about a layer.
+        measured = {block: name for name, block in named_blocks(self.shape).items()}
+        layers = {kind: measured.get(block, "") for kind, block in kinds_of(shape).items()}
+        same = ("family", "vocab_size", "patch_size", "num_channels", "image_dims", "pooling", "positions")
+        is_alike = all(layers.values()) and all(getattr(shape, name) == getattr(self.shape, name) for name in same)
+        return layers | {name: name for name in ("embedding", "head", "optimizer")} if is_alike else {}
 
     def seconds(self, runs: Sequence[Run]) -> dict[str, Values]:
         """For the predictor: both passes of each part, and the update of one parameter; or else NaN."""
-        found = {part: np.full(len(runs), np.nan) for part in ("layer", "decoder", "embedding", "head", "optimizer")}
-        groups: dict[tuple[int, str], list[int]] = {}
+        found: dict[str, Values] = {}
+        groups: dict[tuple[Shape, int, str], list[int]] = {}
         for index, run in enumerate(runs):
-            if self._covers(run):
-                groups.setdefault((run.layout.tp, run.layout.recompute), []).append(index)
-        for (tp, recompute), indices in groups.items():
+            if self._is_measured_alike(run):
+                groups.setdefault((run.shape, run.layout.tp, run.layout.recompute), []).append(index)
+        for (shape, tp, recompute), indices in groups.items():
             covered = [runs[index] for index in indices]
             sizes = np.array(
                 [(run.layout.micro_batch_size, run.seq_len, run.decoder_seq_len or 1) for run in covered]
             ).T
-            for part in found:
+            for name, part in self._parts_for(shape).items():
                 if _key(part, tp, recompute) in self._surfaces:
                     costs = self.part(part, *sizes, tp=tp, recompute=recompute)
                     parameters = costs.parameter_mib * MIB / DTYPE_BYTES[covered[0].dtype] if part == "optimizer" else 1
                     is_usable = (costs.code != OUTSIDE) & (costs.code <= FRONTIER)
                     if part == "head":
                         is_usable &= np.array([run.layout.fused_loss == self.about["fused_loss"] for run in covered])
-                    found[part][indices] = np.where(
-                        is_usable, (costs.forward_ms + costs.backward_ms) / 1e3 / parameters, np.nan
-                    )
+                    seconds = np.where(is_usable, (costs.forward_ms + costs.backward_ms) / 1e3 / parameters, np.nan)
+                    found.setdefault(name, np.full(len(runs), np.nan))[indices] = seconds
         return found

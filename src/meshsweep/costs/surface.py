@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import scipy
 
-from meshsweep.predict.runs import Values
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row
 
 QUANTITIES = ("forward_ms", "backward_ms", "stored_mib", "peak_mib")

@@ -3,7 +3,7 @@
 from meshsweep.plan.longest import size_of
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.models.shape import LLAMA_OPTIONS
-from meshsweep.spec.rules import EVEN_KEY_VALUE_HEADS, LAYER_ON_EVERY_STAGE, Rule, only
+from meshsweep.spec.rules import LAYER_ON_EVERY_STAGE, PART_RULES, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
@@ -23,17 +23,9 @@ def _is_a_true_hybrid(run: Run) -> bool:
     return 1 < ulysses < run.layout.cp and run.layout.cp % ulysses == 0
 
 
-def _has_even_feed_forwards(run: Run) -> bool:
-    shape, tp = run.shape, run.layout.tp
-    has_dense_layers = not shape.num_experts or shape.num_dense_layers > 0
-    return not (has_dense_layers * shape.intermediate_size % tp or shape.shared_expert_intermediate_size % tp)
-
-
 RULES = (
     Rule("the GPUs must spread evenly over the nodes", lambda run: run.layout.gpus % run.nnodes == 0),
-    Rule("tp must divide the attention heads", lambda run: run.shape.num_attention_heads % run.layout.tp == 0),
-    EVEN_KEY_VALUE_HEADS,
-    Rule("tp must divide the feed-forward size", _has_even_feed_forwards),
+    *PART_RULES.values(),
     Rule("patch_size must divide image_size", lambda run: run.shape.image_size % (run.shape.patch_size or 1) == 0),
     LAYER_ON_EVERY_STAGE,
     Rule(
@@ -49,11 +41,6 @@ RULES = (
     Rule(
         "ep and expert_tp need a model with experts",
         lambda run: run.layout.ep == run.layout.expert_tp == 1 or run.shape.num_experts > 0,
-    ),
-    Rule("ep must divide the experts", lambda run: run.shape.num_experts % run.layout.ep == 0),
-    Rule(
-        "expert_tp must divide an expert's width",
-        lambda run: run.shape.moe_intermediate_size % run.layout.expert_tp == 0,
     ),
     Rule(
         "ep x expert_tp x pp must divide the GPU count",

@@ -12,8 +12,9 @@ from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.fitting import fit_system
 from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.prediction import UNCALIBRATED_INTERVAL, evaluate, machine_for
-from meshsweep.predict.runs import Runs, Values, as_arrays
+from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.predict.time_fit import fit_time
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System, system_as_typed
 from meshsweep.spec.settings.tuning import Calibration

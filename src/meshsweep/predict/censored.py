@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
-from meshsweep.predict.runs import Values
+from meshsweep.spec.models.operations import Values
 
 _PASSES = 200
 

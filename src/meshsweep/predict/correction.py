@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from meshsweep.predict.runs import Runs, Values
+from meshsweep.predict.runs import Runs
+from meshsweep.spec.models.operations import Values
 
 MAX_ANCHORS = 64
 # Hidden size, tp, tokens in a micro-batch, pp and replicas: the doublings over which a correction fades.

@@ -1,15 +1,11 @@
-"""How many rows the routed experts get, and what it takes to send them. A row is one copy of a token."""
+"""How unevenly the routed experts get their rows, and what it takes to send them. A row is one copy of a token."""
 
 import numpy as np
 
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.network import group
-from meshsweep.predict.runs import Runs, Values
-
-
-def expert_rows(runs: Runs) -> Values:
-    """On one rank, for one micro-batch, with equal loads."""
-    return runs.tokens / runs.stream_parts * runs.chosen_experts * runs.expert_tp
+from meshsweep.predict.runs import Runs
+from meshsweep.spec.models.operations import ExpertExchange, Values
 
 
 def unevenness(runs: Runs) -> Values:
@@ -29,17 +25,17 @@ def near_expert_ranks(runs: Runs, machine: Machine) -> tuple[Values, Values, Val
     return np.minimum(runs.expert_tp, machine.fast_domain), near_ep, np.maximum(np.floor(room / runs.ep), 1)
 
 
-def exchange_s(runs: Runs, machine: Machine) -> Values:
+def exchange_s(exchange: ExpertExchange, runs: Runs, machine: Machine) -> Values:
     """Sending a micro-batch's rows to their experts. Bringing them back takes as long, and so does each gradient."""
     near_tp, near, _ = near_expert_ranks(runs, machine)
-    ep, chosen, domains, merged = runs.ep, runs.chosen_experts, runs.ep / near, merged_share(runs)
+    ep, chosen, domains, merged = runs.ep, exchange.chosen, runs.ep / near, merged_share(runs)
 
     def copies(places: Values) -> Values:
         """Of a token, over all places. A place with several of its experts needs only one."""
         reached = places * (1 - (1 - 1 / places) ** chosen)
         return np.where(runs.is_gathering, places, chosen + merged * (reached - chosen))
 
-    token_bytes = runs.tokens / runs.stream_parts * runs.hidden * runs.dtype_bytes
+    token_bytes = exchange.tokens * exchange.width * runs.dtype_bytes
     whole, within = group(machine, ep, near), group(machine, near, near)
     # A merging dispatcher sends a token to its peer in the other domain, which passes it on.
     passed_on = np.maximum(merged, runs.is_gathering)

@@ -2,11 +2,17 @@
 
 import numpy as np
 
-from meshsweep.files import GIB
+from meshsweep.files import GIB, MIB
+from meshsweep.predict.layer_memory import LayerMemory
+from meshsweep.predict.layer_time import LayerTimes
+from meshsweep.predict.layers import kinds_of
 from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.memory import KINDS
+from meshsweep.predict.network import near_ranks
 from meshsweep.predict.prediction import Measured, machine_for, predict
+from meshsweep.predict.runs import as_arrays
 from meshsweep.predict.step_time import TERMS
+from meshsweep.spec.models.blocks import named_blocks
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
 
@@ -44,4 +50,34 @@ def explain(run: Run, system: System, measured: Measured | None = None) -> list[
             "free": "below zero, it does not fit",
         }
         rows += _rows("device", "GiB", device, meanings)
+    return rows
+
+
+OPERATION_COLUMNS = (
+    *("layer", "layers", "operation", "gflops", "weights", "kept_mib"),
+    *("forward_ms", "backward_ms", "recomputed_share"),
+)
+
+
+def list_operations(run: Run, system: System) -> list[Row]:
+    """The operations of each kind of layer, on one rank and for one micro-batch."""
+    runs, machine = as_arrays([run], system), machine_for(system, [run])
+    times, memory = LayerTimes(runs, machine, near_ranks(runs, machine)), LayerMemory(runs, machine.is_cpu)
+    names = {block: name for name, block in named_blocks(run.shape).items()}
+    has_time, rows = not missing_for_time(system, run.precision), []
+    for kind, parts in runs.operations(machine.is_cpu).items():
+        operations = [operation for part in parts for operation in part]
+        for operation, selected in zip(operations, times.selective_shares(operations), strict=True):
+            figures = {
+                "gflops": operation.flops / 1e9,
+                "weights": runs.local_weights(operation.weights),
+                "kept_mib": memory.kept_and_dropped(operation)[0] * runs.dtype_bytes / MIB,
+                "recomputed_share": runs.is_full + runs.is_selective * selected,
+            }
+            for way, column in enumerate(("forward_ms", "backward_ms") if has_time else ()):
+                figures[column] = 1e3 * sum(pair[way] for pair in times.of(operation).values())
+            row = {"layer": names[kinds_of(run.shape)[kind]], "layers": int(runs.layers[kind].count)}
+            rows.append(
+                row | {"operation": operation.name} | {k: np.asarray(v, float).item() for k, v in figures.items()}
+            )
     return rows

@@ -10,8 +10,9 @@ import numpy as np
 
 from meshsweep.predict.habits import HABITS, given_habits, habits_of
 from meshsweep.predict.machine import Machine, tuning_of
-from meshsweep.predict.runs import Runs, Values
+from meshsweep.predict.runs import Runs
 from meshsweep.spec.habits import HABIT_TABLE
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.habits import TrainerHabits
 from meshsweep.spec.settings.system import System

@@ -1,14 +1,12 @@
 """The habits of each trainer: as known from its source, as fitted across published runs, and as a system has them."""
 
-import functools
 from dataclasses import replace
 from typing import Any
 
 from meshsweep.predict.defaults import fitted_defaults
 from meshsweep.predict.machine import is_cpu
 from meshsweep.spec.habits import Habits
-from meshsweep.spec.models.shape import Shape
-from meshsweep.spec.models.stages import SPLITTERS, Splitter
+from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.settings.system import System
 
 HABITS = {
@@ -108,33 +106,3 @@ def habits_of(trainer: str, system: System | None = None) -> Habits:
 def given_habits(trainer: str, system: System) -> dict[str, Any]:
     section: Any = system.habits.get(trainer)
     return section.model_dump(exclude_none=True) if section else {}
-
-
-@functools.lru_cache(maxsize=65536)
-def candidate_peak_stages(
-    splitter: Splitter, shape: Shape, seq_len: int, decoder_seq_len: int, pp: int, virtual: int
-) -> tuple[tuple[int, int, int, int], ...]:
-    """For the first pipeline rank, the earliest fullest one and the last.
-
-    Each has its index, its layers, its decoder layers, and how many of its layers have experts.
-    """
-    stages = splitter(shape, seq_len, pp * virtual, decoder_seq_len)
-
-    def count_from(first: int, rank: int) -> int:
-        return sum(len(range(max(layers.start, first), layers.stop)) for layers in stages[rank::pp])
-
-    def of_rank(rank: int) -> tuple[int, int, int, int]:
-        decoders = count_from(shape.num_hidden_layers, rank)
-        with_experts = count_from(shape.num_dense_layers, rank) if shape.num_experts else 0
-        return rank, count_from(0, rank) - decoders, decoders, with_experts
-
-    ranks = list(map(of_rank, range(pp)))
-    return ranks[0], max(ranks, key=lambda rank: (rank[3], rank[1] + rank[2])), ranks[-1]
-
-
-def candidate_peak_ranks(
-    splitter: Splitter, shape: Shape, seq_len: int, decoder_seq_len: int, pp: int, virtual: int
-) -> tuple[int, ...]:
-    """The same in one row, without the experts."""
-    ranks = candidate_peak_stages(splitter, shape, seq_len, decoder_seq_len, pp, virtual)
-    return tuple(count for rank in ranks for count in rank[:3])

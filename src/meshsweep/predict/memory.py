@@ -1,14 +1,18 @@
 """The peak of allocated tensors on the worst rank."""
 
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from meshsweep.files import GIB
-from meshsweep.predict.layer_memory import layer_bytes, module_input
+from meshsweep.predict.layer_memory import LayerMemory
 from meshsweep.predict.machine import Machine
-from meshsweep.predict.runs import Runs, Values
+from meshsweep.predict.parameter_state import parameter_state
+from meshsweep.predict.runs import Runs
+from meshsweep.spec.models.blocks import norm_before
+from meshsweep.spec.models.operations import Values, is_present
 
 KINDS = {
     "weights": "in the model's dtype",
@@ -43,25 +47,9 @@ def _in_flight(runs: Runs) -> Values:
 
 
 def _state_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
-    habits, stage, size = runs.habits, runs.zero_stage, runs.dtype_bytes
     parameters, shard = runs.rank_parameters + runs.rank_routed, runs.rank_shard
-    has_ddp = (stage == 0) * (runs.dp > 1)
-    # In a pipeline without DDP they take the place of the activations that the same backward pass frees.
-    copies = (size < 4) * (habits.half_gradients * np.maximum(has_ddp, runs.pp == 1) + habits.bucket_copy * has_ddp)
-    # In fp32 the weights are their own master copy, unless they are sharded.
-    state = np.where((size < 4) | (stage == 3), habits.state_bytes, 8)
-    weight_bytes = size * np.maximum(stage < 3, runs.is_kept_whole)
-    if runs.has_fp8:
-        # With a sharded optimizer the weights are gathered in FP8, and the copies take their place.
-        fp8_copies = habits.copies_fp8_weights * (stage == 0) * np.where(runs.is_fine_fp8, 2, machine.fp8_copies)
-        weight_bytes = weight_bytes + runs.is_fp8 * ((stage < 3) * habits.fp8_weight_bytes + fp8_copies)
-    is_sharded = stage >= 2
-    whole_gradient = runs.gradient_bytes * np.maximum(1 - is_sharded, runs.is_kept_whole) + size * copies
-    return {
-        "weights": parameters * weight_bytes,
-        "gradients": parameters * whole_gradient + shard * (runs.gradient_bytes * is_sharded),
-        "optimizer": shard * state,
-    }
+    state = parameter_state(runs, machine)._asdict()
+    return {kind: parameters * copies.whole + shard * copies.sharded for kind, copies in state.items()}
 
 
 def _buffer_bytes(runs: Runs) -> Values:
@@ -74,7 +62,7 @@ def _buffer_bytes(runs: Runs) -> Values:
         8 * (all_tokens + runs.head_tokens),
     )
     held = 1 + runs.habits.buffers_micro_batches * (runs.micro_batches - 1)
-    tables = runs.has_rotary * runs.virtual * 2 * runs.seq / runs.cp * runs.query / runs.heads * runs.dtype_bytes
+    tables = runs.virtual * 2 * runs.seq / runs.cp * runs.rotary_width * runs.dtype_bytes
     return (ends * stream_bytes + batch_bytes) * held + tables
 
 
@@ -88,40 +76,33 @@ class _Layers(NamedTuple):
 
 
 def _layers(runs: Runs, machine: Machine) -> _Layers:
-    layer, parameters = layer_bytes(runs, machine), runs.parameters("layer")
-    plain_layers = runs.rank_layers - runs.rank_expert_layers if runs.has_experts else runs.rank_layers
-    # nanotron may leave its last stage with the head alone.
-    found = _Layers(
-        plain_layers * layer.kept, plain_layers * layer.deferred, (plain_layers > 0) * layer.working, parameters
-    )
-    if runs.has_experts:
-        expert, count = layer_bytes(runs, machine, has_experts=True), runs.rank_expert_layers
-        found = _Layers(
-            found.kept + count * expert.kept,
-            found.deferred + count * expert.deferred,
-            np.where(count > 0, expert.working, found.last_working),
-            np.where(count > 0, runs.parameters("expert") + runs.local_routed, parameters),
-        )
-    if not runs.has_decoder:
-        return found
-    decoder, decoders, size = layer_bytes(runs, machine, is_decoder=True), runs.rank_decoder_layers, runs.dtype_bytes
-    bias, decoder_bias = (
-        runs.has_score_bias * runs.heads / runs.tp * seq**2 * size for seq in (runs.seq, runs.decoder_seq)
-    )
-    # Besides the layers: the encoder's norm, each stage's copy of both streams, and the biases with their gradients.
-    streams = (runs.decoder_layers > 0) * runs.tokens * runs.hidden / runs.stream_parts * size * (1 + runs.virtual)
-    kept = found.kept + decoders * decoder.kept + streams
-    in_encoder = found.last_working + (plain_layers > 0) * bias * runs.is_full - decoders * decoder.kept
-    in_decoder = (decoders > 0) * (
-        decoder.working + decoder_bias * (1 + runs.is_full) + runs.tokens * runs.hidden * size
-    )
-    deferred = found.deferred + decoders * decoder.deferred
-    return _Layers(
-        kept,
-        deferred,
-        np.maximum(in_encoder, in_decoder),
-        np.where(decoders > 0, runs.parameters("decoder"), found.last_parameters),
-    )
+    memory, size = LayerMemory(runs, machine.is_cpu), runs.dtype_bytes
+    found = [(layers, memory.layer(kind)) for kind, layers in runs.layers.items()]
+    kept = sum(layers.on_rank * one.kept for layers, one in found)
+    deferred = sum(layers.on_rank * one.deferred for layers, one in found)
+    # A trainer may leave its last stage with the head alone.
+    working: Values = 0.0
+    parameters: Values = 0.0
+    last_index: Values = -1
+    for layers, one in found:
+        is_here, is_decoder = layers.on_rank > 0, layers.block.is_decoder
+        own = one.working
+        if is_present(runs.biased_heads):
+            # A learned bias of the scores has a gradient of its own size, and a checkpoint makes the bias again.
+            bias = runs.biased_heads / runs.tp * (runs.decoder_seq if is_decoder else runs.seq) ** 2 * size
+            own = own + bias * (is_decoder + runs.is_full)
+        if is_decoder:
+            # The encoder's output gets a gradient, and each stage holds a copy of both streams.
+            encoded = runs.tokens * runs.hidden * size
+            own, kept = own + encoded, kept + (layers.count > 0) * encoded / runs.stream_parts * (1 + runs.virtual)
+        # The layers after it have freed their activations by then.
+        others = (pair for pair in found if pair[0] is not layers)
+        freed = sum((other.last_index > layers.last_index) * other.on_rank * its.kept for other, its in others)
+        working = np.maximum(working, is_here * own - freed)
+        is_later = is_here & (layers.last_index > last_index)
+        parameters = np.where(is_later, runs.local_weights(layers.weights), parameters)
+        last_index = np.where(is_later, layers.last_index, last_index)
+    return _Layers(kept, deferred, working, parameters)
 
 
 class _Output(NamedTuple):
@@ -139,7 +120,8 @@ def _output(runs: Runs) -> _Output:
     logits = runs.is_last * (runs.patch_values == 0) * runs.head_tokens * np.ceil(runs.vocab / runs.tp)
     whole_bytes = logits * size * (1 - is_head_fused)
     # A fused head makes its input's gradient in the forward pass.
-    inputs = module_input(runs, runs.head_tokens) + is_head_fused * runs.head_tokens * runs.hidden
+    norm = norm_before(runs.hidden, runs.load(None, False))
+    inputs = norm.kept + norm.always_kept + is_head_fused * runs.head_tokens * runs.hidden
     # The loss's fp32 work, and its result in the model's dtype.
     fp32_work = habits.logit_bytes * (1 - runs.is_compiled * habits.compiles_loss)
     in_fp32 = np.where(
@@ -160,7 +142,7 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
     """The points of the backward pass at which memory could be at its fullest."""
     habits, size, first, last = runs.habits, runs.dtype_bytes, runs.is_first, runs.is_last
     layers, in_flight = _layers(runs, machine), _in_flight(runs)
-    layer, head, embedding = layers.last_parameters, runs.parameters("head"), runs.parameters("embedding")
+    layer, head, embedding = layers.last_parameters, runs.local_weights(runs.head), runs.local_weights(runs.embedding)
     one_stage = layers.kept / runs.virtual
 
     output = _output(runs)
@@ -179,13 +161,14 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
     carried = (runs.micro_batches > 1) * np.where(first, embedding, layer)
     is_tied = runs.is_tied * (runs.pp == 1)
     # There is one scratch tensor for each shape, which all experts share.
-    scratch = habits.gradient_scratch * size * runs.parameters("layer")
+    of_kinds = ((each.count > 0) * runs.local_weights(each.weights._replace(routed=0)) for each in runs.layers.values())
+    scratch = habits.gradient_scratch * size * functools.reduce(np.maximum, of_kinds)
     fresh = size * (1 - habits.half_gradients) * habits.fresh_gradients
     tied_bytes = is_tied * head * fresh * (1 - habits.gradient_scratch)
     # Autograd adds up the gradients of a weight that is used twice into a third tensor.
-    sums = np.where((tied_bytes > 0) | (runs.decoder_layers > 0), 3, 1)
+    sums = np.where((tied_bytes > 0) | (runs.decoder_seq > 0), 3, 1)
     # During layer i-1's backward pass, layer i's gradient bucket is still being reduced, and its activations are freed.
-    behind_next = layer - layers.kept / np.maximum(runs.rank_layers + runs.rank_decoder_layers, 1) / 4
+    behind_next = layer - layers.kept / np.maximum(runs.rank_layers, 1) / 4
     # A tied head has a bucket of its own, which the bucket of its norm waits for unless tp keeps the two apart.
     is_head_on_its_way = last * (1 - runs.is_tied * ((runs.pp == 1) | (runs.tp == 1)))
     sent_before = np.maximum(np.where(is_head_on_its_way, head, carried), behind_next)

@@ -13,8 +13,9 @@ from meshsweep.predict.figures import Adjustable, Figure, habit_figures, with_fi
 from meshsweep.predict.machine import Machine, is_cpu, tuning_of
 from meshsweep.predict.memory import fit_chance, peak_bytes, used_bytes
 from meshsweep.predict.prediction import machine_for
-from meshsweep.predict.runs import Runs, Values, as_arrays
+from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.spec.habits import HABIT_TABLE
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 

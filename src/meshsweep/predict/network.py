@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from meshsweep.predict.machine import Machine
-from meshsweep.predict.runs import Runs, Values
+from meshsweep.predict.runs import Runs
+from meshsweep.spec.models.operations import Values
 
 
 @dataclass(frozen=True)

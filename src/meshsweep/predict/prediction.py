@@ -11,8 +11,9 @@ from meshsweep.predict.figures import CHUNK
 from meshsweep.predict.habits import FITTED_TRAINERS
 from meshsweep.predict.machine import Machine, is_cpu, missing_for_time
 from meshsweep.predict.memory import fit_chance, peak_bytes, used_bytes
-from meshsweep.predict.runs import Runs, Values, as_arrays
+from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.predict.step_time import COMPUTE_TERMS, TERMS, step_terms
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
 
@@ -177,7 +178,7 @@ def _own_columns(runs: Sequence[Run], system: System, measured: Measured | None)
     if system.memory_gib:
         columns |= {"predicted_fits": found.fit_chance >= 0.5, "predicted_fit_chance": found.fit_chance}
     missing = {precision: missing_for_time(system, precision) for precision in {run.precision for run in possible}}
-    is_timed = ~np.isnan(parts["layer"]) if parts else np.zeros(len(possible), bool)
+    is_timed = ~np.equal(found.terms_s["measured_layers"], 0)
     values = zip(*(column.tolist() for column in columns.values()), strict=True)
     for row, run, has_layers, figures in zip([row for row in rows if not row], possible, is_timed, values, strict=True):
         row.update(zip(columns, figures, strict=True), predicted_system=system.name)

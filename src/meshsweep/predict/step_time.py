@@ -8,7 +8,9 @@ from meshsweep.predict.experts import near_expert_ranks
 from meshsweep.predict.layer_time import LayerTimes
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.network import group, near_ranks
-from meshsweep.predict.runs import Runs, Values
+from meshsweep.predict.pipelines import bubble_and_pace_s
+from meshsweep.predict.runs import Runs
+from meshsweep.spec.models.operations import Values, is_present
 
 # What the busiest pipeline rank does, and then what it waits for.
 TERMS = {
@@ -30,8 +32,6 @@ TERMS = {
     "crowding": "the allocator's work in nearly full memory, or CPU ranks waiting for a core",
 }
 COMPUTE_TERMS = tuple(TERMS)[: list(TERMS).index("host")]
-# Zero-bubble schedules fill two thirds of the bubble with the weights' gradients.
-_ZERO_BUBBLE_LEFT = 1 / 3
 _CROWDING_WIDTH = 0.02
 
 
@@ -60,17 +60,17 @@ def _reduction_s(
 def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], busy_s: Values) -> Values:
     """The first stage ends last, so its reductions are the ones that show.
 
-    `busy_s` is one micro-batch on the busiest stage. That stage sets the pace, so it is the time that can hide them.
+    `busy_s` is the pipeline's time for one micro-batch, which is what can hide them.
     """
     habits, stage = runs.habits, runs.zero_stage
     is_summa = runs.is_summa
     replicas, near_replicas = runs.dp * np.where(is_summa, 1, runs.cp), near["dp"] * np.where(is_summa, 1, near["cp"])
-    layers = np.maximum(runs.rank_layers[0] + runs.rank_decoder_layers[0], 1)
+    layers = np.maximum(runs.rank_layers[0], 1)
     # From ZeRO 2 on each layer is a message to wait for. Before that, large buckets stream through behind each other.
     messages = np.where(stage >= 2, layers + 1, 1)
     times_s = _reduction_s(runs, machine, runs.rank_parameters[0], (replicas, near_replicas, runs.shards), messages)
-    if runs.has_experts:
-        copies = np.where(runs.experts, replicas * runs.tp / (runs.ep * runs.expert_tp), 1)
+    if is_present(runs.rank_routed):
+        copies = np.where(runs.rank_routed[1], replicas * runs.tp / (runs.ep * runs.expert_tp), 1)
         ranks = copies, np.minimum(near_expert_ranks(runs, machine)[2], copies), runs.expert_shards
         of_experts = _reduction_s(runs, machine, runs.rank_routed[1], ranks, messages)
         times_s = (times_s[0] + of_experts[0], times_s[1] + of_experts[1], times_s[2] + of_experts[2])
@@ -94,26 +94,18 @@ def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], b
 def step_terms(
     runs: Runs, machine: Machine, used_bytes: Values, measured: Mapping[str, Values] | None = None
 ) -> dict[str, Values]:
-    """Seconds by term, which add up to the step. `measured` has seconds for a part, or NaN where it has none."""
+    """Seconds by term, which add up to the step. `measured` has seconds by kind of layer, or NaN for none."""
     tuning, near = machine.tuning, near_ranks(runs, machine)
     times = LayerTimes(runs, machine, near)
-    kinds = {"layer": (times.layer(), runs.rank_layers, runs.layers)}
-    if runs.has_experts:
-        plain = runs.rank_layers - runs.rank_expert_layers, runs.layers - runs.expert_layers
-        kinds["layer"] = (kinds["layer"][0], *plain)
-        kinds["expert"] = (times.layer(has_experts=True), runs.rank_expert_layers, runs.expert_layers)
-    if runs.has_decoder:
-        kinds["decoder"] = (times.layer(is_decoder=True), runs.rank_decoder_layers, runs.decoder_layers)
+    kinds = {kind: times.layer(kind) for kind in runs.layers}
     ends = {"embedding": times.embedding_s(), "head": times.head_s()}
     for part, given in (measured or {}).items():
         is_known = ~np.isnan(given)
         if part in ends:
             ends[part] = np.where(is_known, given, ends[part])
         elif part in kinds:
-            layer_terms = kinds[part][0]
-            layer_terms |= {
-                name: np.where(is_known, 0, layer_terms[name]) for name in layer_terms if name != "context_parallel"
-            }
+            layer_terms = kinds[part]
+            layer_terms |= {name: np.where(is_known, 0, layer_s) for name, layer_s in layer_terms.items()}
             layer_terms["measured_layers"] = np.where(is_known, given, 0)
 
     stages = group(machine, runs.pp, near["pp"])
@@ -124,28 +116,29 @@ def step_terms(
     )
     hop_s = hop_s * (1 - runs.is_looped * runs.habits.overlaps_hops)
     ends_s = runs.is_first * ends["embedding"] + runs.is_last * ends["head"]
-    rank_s, all_ranks_s = ends_s, ends["embedding"] + ends["head"] + (runs.pp - 1) * hop_s
-    for layer_terms, rank_counts, count in kinds.values():
-        layer_s = sum(layer_terms.values())
-        rank_s, all_ranks_s = rank_s + rank_counts * layer_s, all_ranks_s + count * layer_s
-    busiest_s = np.maximum(np.maximum(rank_s[0], rank_s[1]), rank_s[2])
+    rank_s, all_ranks_s = ends_s, ends["embedding"] + ends["head"] + runs.pp * hop_s
+    before_s = (1 - runs.is_first) * ends["embedding"] + runs.rank * hop_s
+    for kind, layers in runs.layers.items():
+        layer_s = sum(kinds[kind].values())
+        rank_s, before_s = rank_s + layers.on_rank * layer_s, before_s + layers.before_rank * layer_s
+        all_ranks_s = all_ranks_s + layers.count * layer_s
+    busiest_s = rank_s.max(0)
 
     def of_busiest(values: Values) -> Values:
-        return np.where(rank_s[0] == busiest_s, values[0], np.where(rank_s[1] == busiest_s, values[1], values[2]))
+        return np.select(list(rank_s == busiest_s), list(values))
 
     terms: dict[str, Values] = dict.fromkeys(TERMS, 0.0)
-    for layer_terms, rank_counts, _ in kinds.values():
-        passes = of_busiest(rank_counts) * runs.micro_batches
+    for kind, layer_terms in kinds.items():
+        passes = of_busiest(runs.layers[kind].on_rank) * runs.micro_batches
         terms |= {name: terms[name] + passes * layer_s for name, layer_s in layer_terms.items()}
     terms["embedding_and_head"] = of_busiest(ends_s) * runs.micro_batches
     terms["pipeline_transfer"] = hop_s * runs.micro_batches
-    # Every other rank's turn at one micro-batch is spent waiting.
-    terms["pipeline_bubble"] = (
-        (all_ranks_s - busiest_s) / runs.virtual * (1 - (1 - _ZERO_BUBBLE_LEFT) * runs.is_zero_bubble)
-    )
+    terms["pipeline_bubble"], pace_s = bubble_and_pace_s(runs, rank_s + hop_s, before_s, all_ranks_s)
     # Tied embeddings on the first and the last stage sum their gradients.
-    tie_bytes = runs.is_tied * (runs.pp > 1) * runs.head_matrices / runs.weight_parts * runs.reduced_bytes
-    terms["data_parallel"] = _data_parallel_s(runs, machine, near, busiest_s) + tie_bytes * stages.link_seconds_per_byte
+    tie_bytes = runs.is_tied * (runs.pp > 1) * runs.head.split / runs.weight_parts * runs.reduced_bytes
+    terms["data_parallel"] = (
+        _data_parallel_s(runs, machine, near, pace_s - hop_s) + tie_bytes * stages.link_seconds_per_byte
+    )
     updated = runs.rank_shard.max(0)
     update_s = (measured or {}).get("optimizer", np.nan)
     update_s = np.where(np.isnan(update_s), runs.habits.optimizer_bytes * times.seconds_per_byte, update_s)

@@ -14,8 +14,9 @@ from meshsweep.predict.machine import Machine, is_cpu, missing_for_time, tuning_
 from meshsweep.predict.memory import peak_bytes, used_bytes
 from meshsweep.predict.network import group
 from meshsweep.predict.prediction import machine_for
-from meshsweep.predict.runs import Runs, Values, as_arrays
+from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.predict.step_time import COMPUTE_TERMS, step_terms
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.tuning import Calibration

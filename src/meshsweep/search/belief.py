@@ -14,9 +14,10 @@ from meshsweep.predict.fitting import fit_system
 from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.memory import fit_chance
 from meshsweep.predict.prediction import evaluate, machine_for
-from meshsweep.predict.runs import Values, as_arrays
+from meshsweep.predict.runs import as_arrays
 from meshsweep.predict.step_time import COMPUTE_TERMS
 from meshsweep.predict.time_fit import log_time_model, time_figures
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 

@@ -11,9 +11,9 @@ from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.habits import habits_of
 from meshsweep.predict.prediction import as_trained, why_unpredictable
-from meshsweep.predict.runs import Values
 from meshsweep.search.belief import NOISE, Belief
 from meshsweep.spec.layout import Layout
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshsweep.spec.layout import Recompute
-from meshsweep.spec.models.counts import head_part, part_of_kind
-from meshsweep.spec.models.layers import named_kinds
+from meshsweep.spec.models.blocks import named_blocks
+from meshsweep.spec.models.counts import block_totals, head_totals
 from meshsweep.spec.run import Row, Run
 
 POINT_COLUMNS: dict[str, type] = {
@@ -20,7 +20,7 @@ POINT_COLUMNS: dict[str, type] = {
 
 
 class Point(NamedTuple):
-    part: str  # one of `named_kinds`, embedding, head, or optimizer for the update of one layer
+    part: str  # one of `named_blocks`, embedding, head, or optimizer for the update of one layer
     tp: int
     recompute: str
     micro_batch_size: int
@@ -55,7 +55,7 @@ class LayerGrid:
         grids: dict[str, tuple[Iterable[str], Iterable[int], Iterable[int]]] = {
             **{
                 name: (self.recomputes, self.seq_lens, (0,))
-                for name in named_kinds(self.run.shape)
+                for name in named_blocks(self.run.shape)
                 if name != "decoder"
             },
             "decoder": (self.recomputes, self.seq_lens, self.decoder_seq_lens),
@@ -82,12 +82,11 @@ class LayerGrid:
     def _cost(self, point: Point) -> float:
         run = self.run_at(point)
         if point.part == "head":
-            return head_part(run.shape, run.decoder_seq_len or run.seq_len).flops * point.micro_batch_size
-        lengths = (run.decoder_seq_len, run.seq_len) if point.part == "decoder" else (run.seq_len, 0)
+            return head_totals(run.shape, run.decoder_seq_len or run.seq_len).flops * point.micro_batch_size
         share = {"embedding": 0.1}.get(point.part, self.layers * (4 / 3 if point.recompute == "full" else 1))
-        kinds = named_kinds(run.shape)
+        kinds = named_blocks(run.shape)
         return (
-            part_of_kind(run.shape, kinds.get(point.part, kinds["layer"]), *lengths).flops
+            block_totals(kinds.get(point.part, kinds["layer"]), run.seq_len, run.decoder_seq_len).flops
             * point.micro_batch_size
             * share
         )

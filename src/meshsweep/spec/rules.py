@@ -1,8 +1,13 @@
 """A reason for which a run cannot work."""
 
+import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.parts import PARTS, attention
+from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
 
 
@@ -26,6 +31,17 @@ def first_broken(rules: Iterable[Rule], run: Run) -> str:
     return ""
 
 
+def _divides(axis: str, reason: str) -> Rule:
+    @functools.lru_cache(maxsize=4096)
+    def common_size(shape: Shape) -> int:
+        parts = (part for block in block_counts(shape) for part in block.parts)
+        return math.gcd(*(getattr(part, part.divisors[reason][1]) for part in parts if reason in part.divisors))
+
+    return Rule(reason, lambda run: (degree := getattr(run.layout, axis)) == 1 or common_size(run.shape) % degree == 0)
+
+
+# What the parts of a model ask of a layout, by their reasons.
+PART_RULES = {reason: _divides(axis, reason) for part in PARTS for reason, (axis, _) in part.divisors.items()}
 EVEN_VOCABULARY = Rule("tp must divide the vocabulary", lambda run: run.shape.vocab_size % run.layout.tp == 0)
 EVEN_SEQUENCE = Rule(
     "tp_mode reduce_scatter needs tp to divide the sequence",
@@ -48,6 +64,4 @@ LAYER_ON_EVERY_STAGE = Rule(
     "every pipeline stage needs a layer",
     lambda run: run.layout.pp * run.layout.virtual_stages <= run.shape.total_layers,
 )
-EVEN_KEY_VALUE_HEADS = Rule(
-    "tp must divide the key-value heads", lambda run: run.shape.num_key_value_heads % run.layout.tp == 0
-)
+EVEN_KEY_VALUE_HEADS = PART_RULES[attention.EVEN_KEY_VALUE_HEADS]

@@ -17,6 +17,7 @@ from meshsweep.spec.records import from_plain, off_default
 from meshsweep.spec.tables.columns import CONTEST, IDENTITY
 
 Row = dict[str, Any]
+BUILT_IN_TRAINER = "native"
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Run:
     layout: Layout
     seq_len: int
     dtype: Dtype = "bf16"
-    trainer: str = "native"
+    trainer: str = BUILT_IN_TRAINER
     nnodes: int = 1
     experiment: str = ""
     model: str = ""

@@ -8,8 +8,9 @@ import numpy as np
 
 from meshsweep.plan.axis_values import all_values, divisors
 from meshsweep.plan.space import experiment_of
-from meshsweep.predict.runs import Runs, Values, as_arrays
+from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.spec.layout import Layout
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.study import Strategy, Study

@@ -9,9 +9,9 @@ import numpy as np
 from meshsweep.files import GIB
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.memory import KINDS, peak_bytes, used_bytes
-from meshsweep.predict.runs import Values
 from meshsweep.predict.step_time import TERMS, crowding, step_terms
 from meshsweep.spec.layout import AXES
+from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.study import Strategy, Study
 from meshsweep.spec.settings.system import System

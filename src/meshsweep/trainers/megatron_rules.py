@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from meshsweep.spec.layout import Layout
-from meshsweep.spec.models.layers import attention_projections, dense_width, kind_counts
+from meshsweep.spec.models.blocks import attention_of
 from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
@@ -36,8 +36,12 @@ def _is_aligned_for_fp8(run: Run) -> bool:
         return True
     sides = [layout.micro_batch_size * run.seq_len // layout.cp // (layout.tp if layout.sequence_parallel else 1)]
     sides += [shape.moe_intermediate_size // layout.expert_tp]
-    sides += [dense_width(shape, kind) // layout.tp for kind in kind_counts(shape)]
-    projections = dict(attention_projections(shape))
+    has_dense_layers = not shape.num_experts or shape.num_dense_layers > 0
+    sides += [
+        has_dense_layers * shape.intermediate_size // layout.tp,
+        shape.shared_expert_intermediate_size // layout.tp,
+    ]
+    projections = dict(attention_of(shape).projections())
     if not shape.kv_lora_rank:
         fused = sum(projections.pop(name).outputs for name in ("q_proj", "k_proj", "v_proj"))
         sides.append(fused // layout.tp)

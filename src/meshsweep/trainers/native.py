@@ -7,9 +7,9 @@ from typing import Any
 
 from meshsweep.spec.datasets import token_layout
 from meshsweep.spec.layout import AXES, Layout
+from meshsweep.spec.models.blocks import dense_projections
 from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.models.families import FAMILIES
-from meshsweep.spec.models.layers import attention_projections, dense_width, feed_forward_projections, kind_counts
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 from meshsweep.spec.rules import ENOUGH_MICRO_BATCHES, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
@@ -63,13 +63,9 @@ RULES = (
 
 
 def _has_fp8_widths(run: Run) -> bool:
-    shape, tp = run.shape, run.layout.tp
-    widths = {dense_width(shape, kind) for kind in kind_counts(shape)}
-    modules = [attention_projections(shape), *(feed_forward_projections(shape, width) for width in widths)]
     return not any(
-        getattr(projection, side) % (16 * (tp if projection.split == side else 1))
-        for module in modules
-        for projection in module.values()
+        getattr(projection, side) % (16 * (run.layout.tp if projection.split == side else 1))
+        for projection in dense_projections(run.shape)
         for side in ("inputs", "outputs")
     )
 

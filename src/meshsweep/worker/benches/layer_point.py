@@ -10,7 +10,7 @@ import torch.distributed as dist
 from meshsweep.files import MIB
 from meshsweep.spec.job import Training
 from meshsweep.spec.layer_grid import LayerGrid, Point
-from meshsweep.spec.models.layers import named_kinds
+from meshsweep.spec.models.blocks import named_blocks
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.tables.measurements import spread
 from meshsweep.worker.benches.timing import largest_over_ranks, over_ranks, own_time_s
@@ -33,7 +33,7 @@ class Subject:
     """Some layers, the embedding or the head of the trainer's own model, with inputs for them."""
 
     def __init__(self, run: Run, point: Point, layers: int, mesh: Mesh, device: Device) -> None:
-        kinds = named_kinds(run.shape)
+        kinds = named_blocks(run.shape)
         kind = kinds.get(point.part, kinds["layer"])
         shape = replace(
             run.shape,

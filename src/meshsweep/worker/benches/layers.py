@@ -7,7 +7,7 @@ from pathlib import Path
 
 from meshsweep.spec.job import Job
 from meshsweep.spec.layer_grid import POINT_COLUMNS, LayerGrid, Point
-from meshsweep.spec.models.layers import named_kinds
+from meshsweep.spec.models.blocks import named_blocks
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.csv_files import append_rows, read_own_csv
 from meshsweep.spec.tables.measurements import PROGRESS_MARK
@@ -35,7 +35,7 @@ def _settled(point: Point, rows: list[Row]) -> Row | None:
 
 
 def _attempt(grid: LayerGrid, point: Point, mesh: Mesh, device: Device) -> Row:
-    for layers in range(grid.layers if point.part in named_kinds(grid.run.shape) else 1, 0, -1):
+    for layers in range(grid.layers if point.part in named_blocks(grid.run.shape) else 1, 0, -1):
         try:
             return measure_point(grid, point, layers, mesh, device)
         except Exception as error:

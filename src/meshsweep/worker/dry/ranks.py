@@ -6,7 +6,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor
 
 from meshsweep.files import GIB
-from meshsweep.spec.models.layers import layer_kinds
+from meshsweep.spec.models.blocks import blocks_of
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.tables.measurements import MEMORY_KINDS
 from meshsweep.worker.dry import private
@@ -39,7 +39,7 @@ def _tally_rank(run: Run, rank: int) -> StepTally | str:
 def worst_ranks(run: Run) -> list[int]:
     """The first and the last stage, and the earliest with the most experts or layers. Its rank 0 has most."""
     pp, layers = run.layout.pp, run.stage_layers()
-    kinds = layer_kinds(run.shape)
+    kinds = blocks_of(run.shape)
 
     def size(stage: int) -> tuple[int, int]:
         held = [kinds[index] for stretch in layers[stage::pp] for index in stretch]

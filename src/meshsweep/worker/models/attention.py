@@ -10,8 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from meshsweep.spec.models.blocks import attention_of
 from meshsweep.spec.models.families import anatomy_of
-from meshsweep.spec.models.layers import attention_norms, attention_projections
 from meshsweep.spec.models.shape import Shape
 from meshsweep.worker.devices.kernels import (
     RmsNorm,
@@ -138,9 +138,9 @@ class Attention(nn.Module):
         self._shape = shape
         self._is_causal = is_causal
         self._scale = shape.head_dim**-0.5 if anatomy.scales_attention else 1.0
-        self.projections = attention_projections(shape)
+        self.projections = attention_of(shape).projections()
         self.out_bias = add_linears(self, self.projections)
-        norms = attention_norms(replace(shape, qk_norm_across_heads=False))
+        norms = attention_of(replace(shape, qk_norm_across_heads=False)).norms()
         self.norms = nn.ModuleDict({name: RmsNorm(width, anatomy.norm_eps) for name, width in norms.items()})
 
     def forward(

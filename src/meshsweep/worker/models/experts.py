@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from meshsweep.spec.models.layers import feed_forward_projections, router_projections
+from meshsweep.spec.models.blocks import experts_of
 from meshsweep.spec.models.shape import Shape
 from meshsweep.worker.models.feed_forward import FeedForward, activation_of
 from meshsweep.worker.models.projection import add_linears
@@ -72,7 +72,7 @@ class Experts(nn.Module):
         super().__init__()
         self.project: GroupedProject = _project_each
         self.activate = activation_of(shape)
-        self.projections = feed_forward_projections(shape, shape.moe_intermediate_size)
+        self.projections = experts_of(shape).routed.projections()
         for name, each in self.projections.items():
             self.register_parameter(name, nn.Parameter(torch.empty(shape.num_experts, each.outputs, each.inputs)))
 
@@ -94,7 +94,7 @@ class MixtureOfExperts(nn.Module):
     def __init__(self, shape: Shape, seq_len: int, positions_s: torch.Tensor | None) -> None:
         super().__init__()
         self._shape, self._seq_len, self._positions_s = shape, seq_len, positions_s
-        add_linears(self, router_projections(shape))
+        add_linears(self, experts_of(shape).router_projections())
         self.experts = Experts(shape)
         width = shape.shared_expert_intermediate_size
         self.shared = FeedForward(shape, width) if width else None

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from meshsweep.spec.models.blocks import feed_forward_of
 from meshsweep.spec.models.families import anatomy_of
-from meshsweep.spec.models.layers import feed_forward_projections
 from meshsweep.spec.models.shape import Shape
 from meshsweep.worker.models.projection import Project, add_linears, project_separately
 
@@ -39,7 +39,7 @@ class FeedForward(nn.Module):
         self.project: Project = project_separately
         self.activate = activation_of(shape)
         self.gate_proj: nn.Linear | None
-        self.projections = feed_forward_projections(shape, width or shape.intermediate_size)
+        self.projections = feed_forward_of(shape, width or shape.intermediate_size).projections()
         self.out_bias = add_linears(self, self.projections)
         if "gate_proj" not in self.projections:
             self.gate_proj = None

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from meshsweep.spec.models.layers import Projections
+from meshsweep.spec.models.parts.base import Projections
 
 # From one input and some linear layers to the output of each.
 Project = Callable[..., tuple[torch.Tensor, ...]]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from meshsweep.spec.models import blocks as described
 from meshsweep.spec.models.families import FAMILIES, anatomy_of
-from meshsweep.spec.models.layers import LayerKind, layer_kinds
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
 from meshsweep.worker.models.attention import kernel_for
@@ -60,7 +60,7 @@ class Transformer(nn.Module):
             is_held = f"{name}.table.weight" in shared
             return RelativeBias(shape.num_attention_heads, seq_len, is_causal, device) if is_held else None
 
-        def block(kind: LayerKind) -> Block:
+        def block(kind: described.Block) -> Block:
             window = kind.window if kind.window < run.seq_len else 0
             forced_s = streamed_s if run.layout.routing == "balanced" else None
             with torch.device("meta"):
@@ -68,7 +68,7 @@ class Transformer(nn.Module):
             return Block(shape, kernel_for(run.layout.attention, window), rotary, kind.is_decoder, window, experts)
 
         def blocks(is_decoder: bool) -> nn.ModuleDict:
-            kinds = {str(index): layer_kinds(shape)[index] for index in stretch.layers}
+            kinds = {str(index): described.blocks_of(shape)[index] for index in stretch.layers}
             return nn.ModuleDict({name: block(kind) for name, kind in kinds.items() if kind.is_decoder == is_decoder})
 
         # In the order in which they run.

@@ -2,8 +2,8 @@
 
 import torch
 
+from meshsweep.spec.models.blocks import blocks_of
 from meshsweep.spec.models.families import anatomy_of
-from meshsweep.spec.models.layers import layer_kinds
 from meshsweep.spec.run import Run
 from meshsweep.spec.sequence import SequenceSplit
 from meshsweep.worker.devices.device import TORCH_DTYPES
@@ -32,7 +32,7 @@ def attention_backend_of(run: Run, device: torch.device) -> str:
     bias = like(heads, length) if anatomy_of(shape).positions == "relative" else None
     if layout.attention == "plain" or (bias is not None and not takes_learned_bias(q)):
         return "plain"
-    if all(0 < kind.window < run.seq_len for kind in layer_kinds(shape)) and has_window_kernel(q):
+    if all(0 < kind.window < run.seq_len for kind in blocks_of(shape)) and has_window_kernel(q):
         return "flash"
     if split.ring > 1:
         return ring_backend(split, q, k, k)
