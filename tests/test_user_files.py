@@ -114,7 +114,8 @@ def test_files_that_are_added_or_changed_later_stay(project):
     summary = project.results / "global_summary.csv"
     summary.write_text(annotated := summary.read_text().replace("completed", "completed (my note)"))
     assert "global_summary.csv" in project.meshsweep("summarize", code=2).stderr
-    assert "global_summary.csv" in project.run(code=2).stderr
+    project.configure({"c": scripted()})
+    assert "global_summary.csv" in project.run(code=2).stderr and not project.folders("c")
     assert summary.read_text() == annotated
 
 

@@ -116,7 +116,7 @@ def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets
             sweep, targets = Sweep(invocation), Targets(invocation)
         if options.is_module:
             # Its `onstart` never runs.
-            invocation.ownership.check_all()
+            invocation.ownership.check_all(bool(sweep.pending))
     _pack_earlier_figures(sweep.tree, sweep.config)
     if BRIEF.is_wanted and not options.is_module:
         BRIEF.console = Console.take_over(workflow, sweep)
@@ -170,8 +170,9 @@ def on_start(workflow: Any, sweep: Sweep, targets: Targets) -> None:
             )
         if getattr(workflow.executor_settings, "status_cmd", None):
             raise InputError("this profile has a status command; delete profiles/, and run 'meshsweep init' again")
-        invocation.ownership.check_all(targets.has_health)
-        for pending in (sweep.pending, *(target.pending for target in targets.planned())):
+        to_do = [sweep.pending, *(target.pending for target in targets.planned())]
+        invocation.ownership.check_all(any(to_do), targets.has_health)
+        for pending in to_do:
             invocation.check(pending.values())
         invocation.start()
         invocation.refresh_stored_config()

@@ -58,15 +58,15 @@ class Ownership:
         self._notes = Tree(tree.summaries).private / "written"
         self._claimed: set[Path] = set()
 
-    def check_all(self, has_health: bool = False) -> None:
-        """Before a workflow does anything."""
+    def check_all(self, has_jobs: bool, has_health: bool = False) -> None:
+        """Before a workflow does anything. With no jobs to do, `claim` is soon enough for the summaries."""
         tree = self._tree
         # These are rewritten or added to as the sweep goes on, and rebuilt when they are damaged.
         records = [tree.plan, tree.config, tree.node_faults, *(tree.root / f"logs/{rule}.log" for rule in _RULE_LOGS)]
         for path in (path for path in records if path.exists()):
             if not (self._is_our_folder() and self._is_our_record(path)):
                 raise _not_ours(path)
-        self.check(_workflow_files(tree, self._config))
+        self.check(_workflow_files(tree, self._config) if has_jobs else ())
         self.check(tree.health / name for name in (HEALTH_FILE, "exclude.txt") if has_health)
 
     def check(self, paths: Iterable[Path]) -> None:
