@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from shared import published_runs, run, show, under
+from shared import FITTED_TRAINERS, published_runs, run, show, under
 
 from meshsweep.plan.optimum import fastest, kind_of
 from meshsweep.plan.space import Space, experiment_of
-from meshsweep.predict.habits import FITTED_TRAINERS
 from meshsweep.predict.prediction import predict
 from meshsweep.spec.layout import FREE_AXES
 

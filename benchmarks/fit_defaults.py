@@ -9,12 +9,12 @@ from types import SimpleNamespace
 
 import numpy as np
 import yaml
-from shared import published_runs
+from shared import FITTED_TRAINERS, published_runs
 
 from meshsweep.predict.defaults import ANY_GENERATION, DEFAULTS_FILE, Defaults, fitted_defaults
 from meshsweep.predict.evidence import step_time_of
 from meshsweep.predict.figures import Adjustable, Figure, habit_figures
-from meshsweep.predict.habits import ANY_TRAINER, FITTED_TRAINERS
+from meshsweep.predict.habits import ANY_TRAINER
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.prediction import machine_for
 from meshsweep.predict.runs import as_arrays

@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import fit_defaults
 import numpy as np
-from shared import published_runs, show
+from shared import FITTED_TRAINERS, published_runs, show
 
 from meshsweep.predict.calibration import MIN_RUNS, calibrate
 from meshsweep.predict.evidence import Evidence
-from meshsweep.predict.habits import FITTED_TRAINERS
 from meshsweep.predict.prediction import predict_rows
 
 

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import yaml
 
 ROOT = Path(__file__).parents[1]
-# Of the tables whose rows name none.
+FITTED_TRAINERS = ("megatron", "torchtitan", "nanotron")
+# The system of each table whose rows name none.
 TABLE_SYSTEMS = {
     "playbook-h100": "h100-sxm",
     "llm-foundry-h100": "h100-sxm",

@@ -13,7 +13,7 @@ from meshsweep.launch.site import Request
 from meshsweep.predict.prediction import machine_for, predict_rows
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.system import load_system
-from meshsweep.trainers.megatron import MegatronOptions
+from meshsweep.trainers.megatron.adapter import MegatronOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshsweep.errors.InputWarning")
 

@@ -11,13 +11,13 @@ import pytest
 from support import require
 from test_megatron_adapter import MEGATRON, SHAPES, reason_for, started, started_by, training_of
 
-from meshsweep.parse.logged_settings import logged_settings
 from meshsweep.spec.job import Placement
 from meshsweep.spec.models.blocks import blocks_of
 from meshsweep.spec.models.counts import parameter_count
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import RealTraining, Weights
-from meshsweep.trainers.megatron_flags import layers_by_stage
+from meshsweep.trainers.logged_settings import logged_settings
+from meshsweep.trainers.megatron.flags import layers_by_stage
 
 pytestmark = pytest.mark.slow
 

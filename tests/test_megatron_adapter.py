@@ -19,8 +19,8 @@ from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers import find_trainer
-from meshsweep.trainers.megatron import flags_of
-from meshsweep.trainers.megatron_flags import layers_by_stage
+from meshsweep.trainers.megatron.adapter import flags_of
+from meshsweep.trainers.megatron.flags import layers_by_stage
 
 MEGATRON = find_trainer("megatron")
 SCRIPT = {"script": "/opt/megatron/pretrain_gpt.py"}

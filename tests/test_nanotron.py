@@ -23,7 +23,7 @@ from meshsweep.spec.models.counts import parameter_count
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
-from meshsweep.trainers.nanotron import CONFIG_FILE, Nanotron, NanotronOptions
+from meshsweep.trainers.nanotron.adapter import CONFIG_FILE, Nanotron, NanotronOptions
 
 SHAPE = Shape(4, 32, 4, 64, 128, 2)
 STEPS = 3

@@ -26,7 +26,7 @@ def test_only_the_worker_imports_torch():
     users = {
         path.relative_to(SOURCE).parts[0]
         for path in SOURCE.rglob("*.py")
-        if any(name.startswith("torch") for name in imports_of(path))
+        if path.parent.name != "templates" and any(name.startswith("torch") for name in imports_of(path))
     }
     assert users == {"worker"}
     assert "torch" not in modules_after(

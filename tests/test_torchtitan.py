@@ -14,7 +14,6 @@ import pytest
 from pydantic import ValidationError
 from support import require
 
-from meshsweep.parse.logged_settings import logged_settings
 from meshsweep.parse.timing import summarize_steps
 from meshsweep.plan.validity import rules_for
 from meshsweep.results.attempt import LOG_FILE
@@ -28,7 +27,8 @@ from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.validation import TRUSTED_PATHS
-from meshsweep.trainers.torchtitan import Torchtitan, TorchtitanOptions
+from meshsweep.trainers.logged_settings import logged_settings
+from meshsweep.trainers.torchtitan.adapter import Torchtitan, TorchtitanOptions
 
 TITAN = Torchtitan()
 SEQ_LEN = 32

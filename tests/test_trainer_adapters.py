@@ -21,7 +21,7 @@ from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.trainers import find_trainer
-from meshsweep.trainers.megatron import flags_of
+from meshsweep.trainers.megatron.adapter import flags_of
 
 LLAMA = Shape(16, 2048, 32, 8192, 128256, 8)
 OPTIONS: dict[str, dict[str, Any]] = {

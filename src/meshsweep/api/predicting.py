@@ -10,7 +10,7 @@ from meshsweep.parse.nccl_tests import read_network
 from meshsweep.parse.spreadsheet import read_sheet
 from meshsweep.predict import explanation
 from meshsweep.predict.evidence import Evidence, step_time_of
-from meshsweep.predict.habits import HABITS
+from meshsweep.predict.habits import is_known
 from meshsweep.predict.machine import require_figures
 from meshsweep.predict.prediction import Measured, predict_rows, why_unpredictable
 from meshsweep.spec.run import Row, Run, rates
@@ -83,7 +83,9 @@ def predict(
             continue
         for index, prediction in zip(indices, predict_rows([valid[i] for i in indices], found, measured), strict=True):
             rows[index] = (rows[index] if system is None else _named(rows[index], found.name)) | prediction
-        unknown |= {valid[index].trainer for index in indices} - {*HABITS, *found.habits}
+        unknown |= {
+            name for name in {valid[index].trainer for index in indices} - {*found.habits} if not is_known(name)
+        }
     if unknown:
         warn(
             f"nothing is known of the trainer {min(unknown)[:40]}; its rows are rough until you calibrate on a few runs"

@@ -7,7 +7,6 @@ from pathlib import Path
 from meshsweep.errors import InputError
 from meshsweep.importing.logs import NO_ENDING, read_log, timing
 from meshsweep.parse.logged_parameters import parameter_doubt
-from meshsweep.parse.logged_settings import layout_in_name
 from meshsweep.parse.spreadsheet import read_sheet
 from meshsweep.spec.models.shape import LLAMA_OPTIONS
 from meshsweep.spec.run import Row
@@ -15,6 +14,7 @@ from meshsweep.spec.settings.yaml_file import read_mapping
 from meshsweep.spec.status import STATUSES
 from meshsweep.spec.tables.columns import SHAPE
 from meshsweep.text import read_text
+from meshsweep.trainers.logged_settings import layout_in_name
 
 TELLTALES = ("run_name", "forward", "backward")
 _COUNTS = ("nnodes", "dp", "tp", "pp", "batch_accumulation_per_replica", "micro_batch_size")

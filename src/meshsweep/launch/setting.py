@@ -103,6 +103,11 @@ def _with_checked_options(name: str, experiment: Experiment, loaded: LoadedConfi
         options = validate(kind, experiment.trainer_options, loaded.folder)
     except InputError as error:
         raise InputError(f"experiments.{name}.{key}{error}") from None
+    if experiment.verify and not find_trainer(experiment.trainer).starts_layouts_alike:
+        raise InputError(
+            f"experiments.{name}.verify: {experiment.trainer} starts each layout from other weights, "
+            "so they cannot be compared"
+        )
     if experiment.dry_run == "device" and not find_trainer(experiment.trainer).has_trials:
         raise InputError(f"experiments.{name}.dry_run: {experiment.trainer} cannot run one rank of a layout alone")
     # Without the defaults, a release that adds an option repeats no run.

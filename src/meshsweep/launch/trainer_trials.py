@@ -17,31 +17,14 @@ from meshsweep.spec.tables.csv_files import to_csv
 from meshsweep.spec.tables.measurements import TRIAL_COLUMNS, TRIAL_FILE
 from meshsweep.trainers import find_trainer
 from meshsweep.trainers.base import PYTHON, RUN_FOLDER
+from meshsweep.trainers.templates import template
 
 _START_FILE = "meshsweep_trial.py"
 # Its presence in a rank's folder says that the trainer's figures include this many bytes.
 _ROOM_FILE = "nccl_room_bytes.txt"
 _STARTS_MODULE_OR_SCRIPT = re.compile(rf"{re.escape(PYTHON)}(?= -m | [^-])")
 # In the trainer's own process, since a GPU in exclusive mode admits no second one.
-_START = f'''"""Takes the memory that NCCL would, and then runs a script or `-m MODULE` as Python does."""
-
-import os
-import runpy
-import sys
-
-import torch
-
-room_bytes = int(sys.argv[1])
-room = torch.empty(room_bytes, dtype=torch.uint8, device="cuda")
-with open(os.path.join(os.environ["MESHSWEEP_RUN_DIR"], "{_ROOM_FILE}"), "w") as file:
-    file.write(str(room_bytes))
-if sys.argv[2] == "-m":
-    sys.argv, sys.path[0] = sys.argv[3:], os.getcwd()
-    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
-else:
-    sys.argv, sys.path[0] = sys.argv[2:], os.path.dirname(os.path.realpath(sys.argv[2]))
-    runpy.run_path(sys.argv[0], run_name="__main__")
-'''
+_START = template(__file__, "room_for_nccl")
 
 
 def _with_room_for_nccl(part: Program, run: Run) -> Program:

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshsweep.predict.habits import HABITS, given_habits, habits_of
+from meshsweep.predict.habits import given_habits, habits_of, is_known
 from meshsweep.predict.machine import Machine, tuning_of
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.habits import HABIT_TABLE
 from meshsweep.spec.models.operations import Values
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.habits import TrainerHabits
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.tuning import Tuning
@@ -50,8 +50,8 @@ def habit_figures(system: System, trainers: Sequence[str], of_memory: bool) -> l
     for trainer in trainers:
         habits, given = habits_of(trainer, system), given_habits(trainer, system)
         for name, habit in HABIT_TABLE.items():
-            is_known = trainer in HABITS or name in given
-            share = _NATIVE_LEEWAY if trainer == "native" and of_memory else _KNOWN_LEEWAY if is_known else 1
+            share = _KNOWN_LEEWAY if is_known(trainer) or name in given else 1
+            share = _NATIVE_LEEWAY if trainer == BUILT_IN_TRAINER and of_memory else share
             if leeway := share * (habit.memory_leeway if of_memory else habit.time_leeway):
                 start = getattr(habits, name)
                 figures.append(Figure(name, start, leeway, habit.is_factor, habit.low, habit.high, trainer))

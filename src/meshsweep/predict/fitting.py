@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.figures import with_habits
-from meshsweep.predict.habits import HABITS, given_habits, habits_of
+from meshsweep.predict.habits import given_habits, habits_of, is_known
 from meshsweep.predict.memory_fit import MemoryFit, fit_memory
 from meshsweep.predict.time_fit import fit_time
 from meshsweep.spec.models.stages import SPLITTERS, StageSplit
@@ -47,7 +47,7 @@ def _fitted(system: System, evidence: Evidence) -> SystemFit:
 def fit_system(system: System, evidence: Evidence) -> SystemFit:
     best, runs = _fitted(system, evidence), [*evidence.that_fit, *evidence.out_of_memory]
     for trainer in sorted({run.trainer for run in runs}):
-        least_score, start = best.score + _SPLIT_MARGINS[trainer in HABITS], system
+        least_score, start = best.score + _SPLIT_MARGINS[is_known(trainer)], system
         for split in _other_splits(start, trainer, runs):
             other = with_habits(start, trainer, stage_split=split)
             if (found := _fitted(other, evidence)).score > least_score:

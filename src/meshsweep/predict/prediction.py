@@ -8,7 +8,6 @@ import numpy as np
 from meshsweep.files import GIB
 from meshsweep.predict.correction import log_factor
 from meshsweep.predict.figures import CHUNK
-from meshsweep.predict.habits import FITTED_TRAINERS
 from meshsweep.predict.machine import Machine, is_cpu, missing_for_time
 from meshsweep.predict.memory import fit_chance, peak_bytes, used_bytes
 from meshsweep.predict.runs import Runs, as_arrays
@@ -16,6 +15,7 @@ from meshsweep.predict.step_time import COMPUTE_TERMS, TERMS, step_terms
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
+from meshsweep.trainers import trainer_or_default
 
 # Transfers and waiting are harder to foresee than compute, so the interval widens with their share.
 _COMPUTE_DOUBT = 0.3
@@ -111,8 +111,7 @@ def why_unpredictable(run: Run) -> str:
         return f"more than {_MAX_LAYERS:,} layers"
     if run.layout.tp > 1 and run.shape.num_attention_heads % run.layout.tp:
         return "tp must divide the attention heads"
-    # Some trainers give the embedding and the head stages of their own.
-    ends = 0 if run.trainer in ("native", "torchtitan") else 2
+    ends = trainer_or_default(run.trainer).stages_without_layers
     if run.layout.pp * (run.layout.virtual_stages if run.layout.pp > 1 else 1) > run.shape.total_layers + ends:
         return "more pipeline stages than this trainer can fill"
     return "zero_group_size must divide dp x cp" if run.layout.replicas % run.layout.zero_shards else ""
@@ -123,7 +122,10 @@ def _log_interval(runs: Sequence[Run], system: System, found: Prediction) -> tup
     waiting = found.doubt - _COMPUTE_DOUBT - found.terms_s["pipeline_bubble"] / found.step_time_s
     is_known_gpu = bool(system.generation) and not is_cpu(system)
     is_familiar = np.array(
-        [is_known_gpu and run.trainer in FITTED_TRAINERS and not run.shape.num_experts for run in runs]
+        [
+            is_known_gpu and trainer_or_default(run.trainer).has_published_runs and not run.shape.num_experts
+            for run in runs
+        ]
     )
     is_fitted = np.array([run.trainer in system.habits or not system.habits for run in runs])
 

@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.errors import InputError
-from meshsweep.parse.logged_settings import logged_settings
 from meshsweep.spec.job import Training
 from meshsweep.spec.soundness import join_doubts
 from meshsweep.trainers import find_trainer
+from meshsweep.trainers.logged_settings import logged_settings
 
 
 def trainer_doubts(log: Path, training: Training) -> str:
@@ -21,7 +21,11 @@ def trainer_doubts(log: Path, training: Training) -> str:
         doubts = list(trainer.doubts(training))
     except ValueError:
         doubts = ["its trainer_options set what an axis controls"]
-    logged = logged_settings(log) if trainer.logged_columns and log.exists() else {}
+    logged = (
+        logged_settings(log, trainer if trainer.log_keywords else None)
+        if trainer.logged_columns and log.exists()
+        else {}
+    )
     row = training.run.to_row()
 
     def differs(stated: Any, planned: Any) -> bool:

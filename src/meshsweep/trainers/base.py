@@ -1,4 +1,4 @@
-"""What an adapter for a trainer provides."""
+"""What an adapter for a trainer provides. A plug-in needs to import nothing else."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from meshsweep.errors import InputError
 from meshsweep.parse.steps import read_steps
+from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Job, Placement, Program, Training
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.models.constants import UNKNOWN
@@ -18,13 +19,25 @@ from meshsweep.spec.settings.validation import Section
 from meshsweep.trainers import blanks
 from meshsweep.trainers.hardware import dispatcher_rules
 
+__all__ = [
+    *("ADAMW", "FIRST_AXES", "PYTHON", "RUN_FOLDER", "SEQUENCE_BALANCE_LOSS", "Exported", "Habits", "Needs"),
+    *("Placement", "Program", "RealTraining", "Row", "Rule", "Run", "Section", "Trainer", "Training", "Weights"),
+    *("blanks", "only"),
+]
+
 # For a program's command: the worker's own Python, which is the one inside a container, and the run's folder.
 PYTHON = '"$MESHSWEEP_PYTHON"'
 RUN_FOLDER = '"$MESHSWEEP_RUN_DIR"'
 
 
-# The axes of meshsweep 0.1.0, whose plug-ins declare none.
-FIRST_AXES = frozenset(list(AXES)[: list(AXES).index("compile") + 1])
+# The axes that a trainer passes on, unless it declares its own.
+FIRST_AXES = frozenset(
+    {
+        *("dp", "tp", "pp", "cp", "micro_batch_size", "batch_accumulation_per_replica", "zero_stage"),
+        *("zero_group_size", "tp_mode", "cp_mode", "ulysses_degree", "packed_qkv", "pp_schedule", "virtual_stages"),
+        *("recompute", "attention", "fused_loss", "compile"),
+    }
+)
 
 
 class Needs(NamedTuple):
@@ -79,14 +92,14 @@ class NoOptions(Section):
 class Trainer:
     # Validates an experiment's `trainer_options`. Its dump is `Training.options`, and a change repeats the runs.
     options: ClassVar[type[Section]] = NoOptions
-    # Those of the files of `program` that a user would train with.
+    # The files of `program` that a user would train with.
     config_files: ClassVar[Sequence[str]] = ()
     # The axes that `program` passes on to the trainer. Planning keeps every other axis at its default.
     axes: ClassVar[frozenset[str]] = FIRST_AXES
-    # Those of `LLAMA_OPTIONS` that it passes on. Planning leaves out a model that has any other.
+    # The optional shape columns that it passes on. Planning leaves out a model that has any other.
     llama_options: ClassVar[frozenset[str]] = frozenset()
 
-    # Those of planning's general rules that it gets round, such as `LAYER_ON_EVERY_STAGE`.
+    # Planning's general rules that it gets round, such as `LAYER_ON_EVERY_STAGE`.
     waived_rules: ClassVar[Collection[Rule]] = ()
     # The columns that its log states reliably. A run whose log contradicts its row gets a doubt.
     logged_columns: ClassVar[Sequence[str]] = ()
@@ -94,23 +107,38 @@ class Trainer:
     has_trials: ClassVar[bool] = False
     # Stand-ins for the options that a user must give, for questions that run nothing.
     placeholder_options: ClassVar[Mapping[str, Any]] = {}
-    # Those of `rules` that only a benchmark's stand-ins need, such as its tokenizer. An export ignores them.
+    # The rules that only a benchmark's stand-ins need, such as its tokenizer. An export ignores them.
     benchmark_rules: ClassVar[Collection[Rule]] = ()
     # The options of an export that has no experiment behind it.
     assumed_options: ClassVar[Mapping[str, Any]] = {}
     # Whether `export` can start a training from `RealTraining.weights`.
     loads_weights: ClassVar[bool] = False
 
+    # What it keeps, recomputes and overlaps, and how it cuts stages. Without them, predictions are far less sure.
+    habits: ClassVar[Habits | None] = None
+    # Whether the predictor's defaults were fitted to runs of it.
+    has_published_runs: ClassVar[bool] = False
+    # The pipeline stages that may hold only the embedding or the head.
+    stages_without_layers: ClassVar[int] = 2
+    # Whether every layout starts from the same weights, as `verify` needs.
+    starts_layouts_alike: ClassVar[bool] = True
+    # `settings_in_log` gets the lines that hold one of these.
+    log_keywords: ClassVar[Sequence[bytes]] = ()
+
+    def settings_in_log(self, lines: str) -> Row:
+        """The columns that the trainer's own account of its settings gives."""
+        return {}
+
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
         """What a run must satisfy. Planning leaves the others out, with the reason."""
         return ()
 
     def gpu_rules(self) -> Sequence[Rule]:
-        """Those that hold only on GPUs."""
+        """The rules that hold only on GPUs."""
         return ()
 
     def system_rules(self, experiment: Experiment, system: System) -> Sequence[Rule]:
-        """Those that depend on the GPUs and their network.
+        """The rules that depend on the GPUs and their network.
 
         An unknown trainer may bring its own DeepEP, so only a search over `all_axes` keeps to the usual one's limits.
         """

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.spec.datasets import token_layout
+from meshsweep.spec.habits import Habits
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.models.blocks import dense_projections
 from meshsweep.spec.models.constants import Constants
@@ -117,6 +118,18 @@ def left_out_of(shape: Shape, constants: Constants) -> list[str]:
 
 
 class Native(Trainer):
+    habits = Habits(
+        accumulation_bytes=4,
+        overlaps_gather=1,
+        fresh_gradients=0,
+        fp32_loss=0,
+        fuses_head=1,
+        compiles_layers=0,
+        fp8_experts=0,
+        memory_doubt=0.03,
+        expands_segments=1,
+    )
+    stages_without_layers = 0
     config_files = ("config.yaml",)
     axes = frozenset(AXES)
     llama_options = frozenset(LLAMA_OPTIONS)

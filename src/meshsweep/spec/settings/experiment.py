@@ -324,10 +324,6 @@ class Experiment(_WithAxes):
             raise KeyProblem("zero_stage", "expected stages from 0 to 3")
         if self.trainer != "native" and (self.data != DataSection() or self.verify == "layers"):
             raise KeyProblem("verify" if self.verify == "layers" else "data", "only the built-in trainer can do this")
-        if self.verify and self.trainer in ("nanotron", "megatron", "torchtitan"):
-            raise KeyProblem(
-                "verify", f"{self.trainer} starts each layout from other weights, so they cannot be compared"
-            )
         if any((layout.model_dump()["zero_stage"] or 0) > 3 for layout in self.first_layouts):
             raise KeyProblem("first_layouts", "expected a zero_stage from 0 to 3")
         self._check_strategy([family.reads_images for family in families])

@@ -15,6 +15,7 @@ from meshsweep.parse.undescribed import (
 )
 from meshsweep.spec.layout import Dispatcher
 from meshsweep.spec.run import Row
+from meshsweep.trainers.megatron.settings import logged_counts
 
 # Megatron prints `name ...... value`, and Primus also `name : value (type)`.
 _TYPES = ("int", "float", "bool", "str", "list", "tuple", "NoneType")
@@ -27,19 +28,12 @@ _STAGE_OF_SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_
 # Delayed scaling also has one scale a tensor.
 _FP8_RECIPES = {"delayed": "tensorwise", **{name: name for name in ("tensorwise", "blockwise", "mxfp8")}}
 _CP_MODES = {"p2p": "ring", "a2a": "ulysses", "a2a+p2p": "hybrid"}
-_COUNTS = {
-    "num_layers": "num_hidden_layers",
-    "ffn_hidden_size": "intermediate_size",
+_COUNTS = logged_counts("always") | {
     "kv_channels": "head_dim",
-    "seq_length": "seq_len",
     "padded_vocab_size": "vocab_size",
     "data_parallel_size": "dp",
-    "tensor_model_parallel_size": "tp",
-    "pipeline_model_parallel_size": "pp",
-    "context_parallel_size": "cp",
     "virtual_pipeline_model_parallel_size": "virtual_stages",
-    **{name: name for name in ("hidden_size", "num_attention_heads", "num_key_value_heads")},
-    **{name: name for name in ("micro_batch_size", "global_batch_size")},
+    "num_key_value_heads": "num_key_value_heads",
 }
 # The names of Megatron 1.1, and of the forks that began there.
 _EARLY_COUNTS = {
@@ -47,11 +41,6 @@ _EARLY_COUNTS = {
     "pipe_parallel_size": "pp",
     "batch_size": "micro_batch_size",
     "train_batch_size": "global_batch_size",
-}
-_LATENT_WIDTHS = {
-    "qk_head_dim": "qk_nope_head_dim",
-    "qk_pos_emb_head_dim": "qk_rope_head_dim",
-    **{name: name for name in ("q_lora_rank", "kv_lora_rank", "v_head_dim")},
 }
 
 
@@ -134,12 +123,10 @@ def _experts(given: _Arguments, layers: int, tp: int) -> _Reading:
     if not pattern or len(sizes) > 1 or is_unlike or given.get("mlp_type") == "residual":
         # Without num_experts_per_tok the row gives no FLOPs, which would be wrong.
         return _Reading(columns, doubts | {UNKNOWN_EXPERTS: True})
-    shared_width = given.count("moe_shared_expert_intermediate_size")
+    columns = given.counts(logged_counts("experts")) | columns
     columns |= {
         "num_experts_per_tok": top_k,
-        "moe_intermediate_size": given.count("moe_ffn_hidden_size"),
-        "shared_expert_intermediate_size": shared_width,
-        "shared_expert_gate": bool(shared_width) and given.is_on("moe_shared_expert_gate"),
+        "shared_expert_gate": "shared_expert_intermediate_size" in columns and given.is_on("moe_shared_expert_gate"),
         "num_dense_layers": pattern.count(False),
         "sigmoid_router": given.get("moe_router_score_function") == "sigmoid",
     }
@@ -175,7 +162,7 @@ def _attention(given: _Arguments, is_llama: bool) -> _Reading:
     columns = {"attention_sinks": has_sinks, "attention_out_bias": given.is_on("add_bias_linear")} if is_llama else {}
     # The latent widths are printed for every model. In latent attention, qk_layernorm stands for the latents' norms.
     if given.is_on("multi_latent_attention"):
-        columns |= given.counts(_LATENT_WIDTHS)
+        columns |= given.counts(logged_counts("latent"))
         doubts["latent attention whose widths the log does not give"] = "kv_lora_rank" not in columns
     elif is_llama:
         columns |= {"qkv_bias": given.is_on("add_qkv_bias", "add_bias_linear"), "qk_norm": given.is_on("qk_layernorm")}

@@ -3,8 +3,8 @@
 from meshsweep.spec.models.constants import RopeScaling
 from meshsweep.spec.run import Run
 from meshsweep.trainers.constants import impossible_groups, lacking
-from meshsweep.trainers.torchtitan_rules import model_name
-from meshsweep.trainers.torchtitan_version import Version
+from meshsweep.trainers.torchtitan.rules import model_name
+from meshsweep.trainers.torchtitan.version import Version
 
 _TAKEN = ("rope_scaling", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group")
 _SCALING_OF_MODEL = {"llama3": "llama3", "deepseek_v3": "yarn"}

@@ -126,7 +126,7 @@ def mend_rope_scaling(config_file: str) -> None:
 
 if __name__ == "__main__":
     del sys.argv[0]
-    sys.path[0] = os.path.dirname(sys.argv[0])  # noqa: PTH120
+    sys.path[0] = os.path.dirname(sys.argv[0])
     if found := _find("nanotron.trainer:DistributedTrainer"):
         mend_llama_initialisation()
         mend_zero(found)

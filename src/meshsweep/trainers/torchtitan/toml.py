@@ -11,9 +11,10 @@ from meshsweep.spec.models.constants import LATENT_NORM_EPS, Constants
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
 from meshsweep.trainers.options import merged
-from meshsweep.trainers.torchtitan_options import NOT_IN_FP8, TorchtitanOptions, setting
-from meshsweep.trainers.torchtitan_rules import model_name
-from meshsweep.trainers.torchtitan_settings import (
+from meshsweep.trainers.templates import template
+from meshsweep.trainers.torchtitan.options import NOT_IN_FP8, TorchtitanOptions, setting
+from meshsweep.trainers.torchtitan.rules import model_name
+from meshsweep.trainers.torchtitan.settings import (
     TEST_DATA,
     TEST_TOKENIZER,
     degrees,
@@ -25,61 +26,10 @@ from meshsweep.trainers.torchtitan_settings import (
 CONFIG_FILE = "torchtitan.toml"
 # torchtitan knows a model only as a named flavor, so a module that it imports adds the run's shape as one.
 FLAVOR_MODULE = "meshsweep_flavor"
-_FSDP_HIDDEN_FROM_RECOMPUTATION = """
-import torch
-from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
-from torch.utils._python_dispatch import _disable_current_modes
-
-
-# With ep, the experts' FSDP hooks run inside a recomputed block, and gather the weights only if they were not
-# prefetched. torch 2.13's selective checkpointing refuses operations that the forward pass did not show it.
-def unseen(hook):
-    def run(*arguments, **options):
-        with _disable_current_modes():
-            return hook(*arguments, **options)
-
-    return torch.compiler.disable(run)
-
-
-FSDPState._pre_forward = unseen(FSDPState._pre_forward)
-FSDPState._post_forward = unseen(FSDPState._post_forward)
-"""
-_TIED_AFTER_SHARDING = """
-from torch import nn
-from torchtitan.models.qwen3.infra import parallelize
-
-
-# FSDP refuses a weight that two of its groups share. torchtitan ties the two again when it initializes them.
-def apply_fsdp_untied(model, *arguments, apply=parallelize.apply_fsdp, **options):
-    if model.output.weight is model.tok_embeddings.weight:
-        model.output.weight = nn.Parameter(model.output.weight.detach().clone())
-    apply(model, *arguments, **options)
-
-
-parallelize.apply_fsdp = apply_fsdp_untied
-"""
-_YARN_AT_EVERY_LENGTH = """
-
-# torchtitan applies YaRN only to sequences beyond the model's first context, and transformers applies it to all.
-class ModelArgs(DeepSeekV3ModelArgs):
-    def update_from_config(self, job_config, **options):
-        super().update_from_config(job_config, **options)
-        self.max_seq_len = max(self.max_seq_len, self.original_seq_len + 1)
-
-"""
-_OWN_EPSILONS = f"""
-
-# torchtitan gives its final norm no epsilon, and transformers gives those within latent attention a fixed one.
-def with_epsilons(self, model_args, build=DeepSeekV3Model.__init__):
-    build(self, model_args)
-    self.norm.eps = model_args.norm_eps
-    for name, module in self.named_modules():
-        if name.endswith((".q_norm", ".kv_norm")):
-            module.eps = {LATENT_NORM_EPS}
-
-
-DeepSeekV3Model.__init__ = with_epsilons
-"""
+_FSDP_HIDDEN_FROM_RECOMPUTATION = "\n" + template(__file__, "hide_fsdp")
+_TIED_AFTER_SHARDING = "\n" + template(__file__, "tie_after_sharding")
+_YARN_AT_EVERY_LENGTH = "\n" + template(__file__, "yarn_at_every_length") + "\n\n"
+_OWN_EPSILONS = "\n" + template(__file__, "own_epsilons").replace("= ...", f"= {LATENT_NORM_EPS}")
 
 
 def _common(shape: Shape, constants: Constants) -> dict[str, Any]:

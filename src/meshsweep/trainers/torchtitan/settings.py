@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from meshsweep.parse.torchtitan_log import SCHEDULES
 from meshsweep.spec.job import Training
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.run import Run
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
+from meshsweep.trainers.torchtitan.log import SCHEDULES
 
 TEST_TOKENIZER = "tests/assets/tokenizer"
 TEST_DATA = "tests/assets/c4_test"

@@ -51,7 +51,7 @@ def experts_that_score_a_group(run: Run) -> int | None:
 
 
 def start_variables(run: Run) -> dict[str, float]:
-    """The constants that have no flag, as the variables that megatron_start.py reads."""
+    """The constants that have no flag, as the variables that templates/start.py reads."""
     has_other_eps = run.shape.kv_lora_rank and run.constants.norm_eps not in (None, LATENT_NORM_EPS)
     values = {
         "GROUP_SCORE_EXPERTS": experts_that_score_a_group(run),

@@ -11,24 +11,27 @@ import yaml
 from pydantic import Field, field_validator
 
 from meshsweep.parse.dialects import ANY_STEP
+from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.constants import Constants
+from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.validation import Section
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
-from meshsweep.trainers import blanks, nanotron_constants
+from meshsweep.trainers import blanks
 from meshsweep.trainers.base import ADAMW, PYTHON, Exported, Needs, RealTraining, Trainer
 from meshsweep.trainers.constants import with_marks
-from meshsweep.trainers.nanotron_constants import SIZES, constant_keys, users_keys
-from meshsweep.trainers.nanotron_export import LAYOUT_KEYS, real_config, starting_weights
+from meshsweep.trainers.nanotron import constants as nanotron_constants
+from meshsweep.trainers.nanotron.constants import SIZES, constant_keys, users_keys
+from meshsweep.trainers.nanotron.export import LAYOUT_KEYS, real_config, starting_weights
 from meshsweep.trainers.options import BaseConfig, merged, picked
+from meshsweep.trainers.templates import template
 
 CONFIG_FILE = "nanotron.yaml"
 START_FILE = "meshsweep_start.py"
-_START_SOURCE = Path(__file__).with_name("nanotron_start.py")
 _DEFAULT_VARIABLES = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 # Left out and not overridden, since nanotron refuses a key that its version lacks or that contradicts another.
 _NOT_FROM_BASE = {"parallelism": ("context_parallel_size", "expert_parallel_size"), "model": ("init_method",)}
@@ -227,11 +230,27 @@ def _of_run(training: Training) -> dict[str, Any]:
 def _program(config: dict[str, Any], script: str, default_variables: Mapping[str, str]) -> Program:
     variables = " ".join(f'{name}="${{{name}:-{value}}}"' for name, value in default_variables.items())
     start = f"exec {PYTHON} {START_FILE} {shlex.quote(script)} --config-file {CONFIG_FILE}"
-    files = {CONFIG_FILE: yaml.safe_dump(config), START_FILE: _START_SOURCE.read_text()}
+    files = {CONFIG_FILE: yaml.safe_dump(config), START_FILE: template(__file__, "start")}
     return Program(f"export {variables}\n{start}", "rank", ANY_STEP, files)
 
 
 class Nanotron(Trainer):
+    habits = Habits(
+        splitter=SPLITTERS["nanotron"],
+        half_gradients=1,
+        bucket_copy=1,
+        keeps_gathered=0,
+        qkv_copies=1,
+        logit_bytes=6,
+        buffers_micro_batches=0,
+        optimizer_bytes=50,
+        overlaps_zero1=0,
+        zero1_all_reduces=1,
+        tp_overlap=0.3,
+        memory_doubt=0.06,
+    )
+    has_published_runs = True
+    starts_layouts_alike = False
     options = NanotronOptions
     config_files = (CONFIG_FILE, START_FILE)
     loads_weights = True

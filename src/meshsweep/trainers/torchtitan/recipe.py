@@ -10,10 +10,10 @@ from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.run import Run
 from meshsweep.trainers.base import SEQUENCE_BALANCE_LOSS
 from meshsweep.trainers.options import merged
-from meshsweep.trainers.torchtitan_options import TorchtitanOptions
-from meshsweep.trainers.torchtitan_recipe_source import SOURCE
-from meshsweep.trainers.torchtitan_rules import model_name
-from meshsweep.trainers.torchtitan_settings import (
+from meshsweep.trainers.templates import template
+from meshsweep.trainers.torchtitan.options import TorchtitanOptions
+from meshsweep.trainers.torchtitan.rules import model_name
+from meshsweep.trainers.torchtitan.settings import (
     TEST_DATA,
     TEST_TOKENIZER,
     degrees,
@@ -110,7 +110,7 @@ def recipe_module(run: Run, constants: Constants, settings: dict[str, Any]) -> s
         "SETTINGS": settings,
     }
     lines = [f"{name} = {pprint.pformat(value, width=110, sort_dicts=False)}\n" for name, value in values.items()]
-    return SOURCE.replace("# VALUES\n", "".join(lines))
+    return template(__file__, "recipe").replace(f"{', '.join(values)} = ...\n", "".join(lines))
 
 
 def recipe_files(training: Training, options: TorchtitanOptions) -> dict[str, str]:

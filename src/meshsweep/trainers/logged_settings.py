@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from meshsweep.parse import megatron_log, torchtitan_log
 from meshsweep.parse.streams import line_at, line_blocks, line_starts
 from meshsweep.spec.run import Row
+from meshsweep.trainers import BUILT_IN, find_trainer
+from meshsweep.trainers.base import Trainer
 
-_KEYWORDS = (*megatron_log.KEYWORDS, *torchtitan_log.KEYWORDS)
 _MOST_LINES = 50_000
 _IN_NAME = {
     **{axis: axis for axis in ("dp", "tp", "pp", "cp")},
@@ -24,14 +24,18 @@ def layout_in_name(name: str) -> Row:
     return {_IN_NAME[short]: int(value) for short, value in found if int(value) or short == "zero"}
 
 
-def logged_settings(path: Path) -> Row:
-    """Where a file holds several runs, each setting is the last that was printed."""
+def logged_settings(path: Path, trainer: Trainer | None = None) -> Row:
+    """Where a file holds several runs, each setting is the last that was printed. By default, any trainer's."""
+    readers = [trainer] if trainer else list(map(find_trainer, BUILT_IN))
+    keywords = tuple(keyword for reader in readers for keyword in reader.log_keywords)
     lines: dict[str, None] = {}
     for block in line_blocks(path):
-        for start in line_starts(block, _KEYWORDS):
+        for start in line_starts(block, keywords):
             line = line_at(block, start)
             lines.pop(line, None)
             lines[line] = None
         lines = dict.fromkeys(list(lines)[-_MOST_LINES:]) if len(lines) > 2 * _MOST_LINES else lines
-    text = "\n".join(lines)
-    return layout_in_name(path.name) | torchtitan_log.torchtitan_settings(text) | megatron_log.megatron_settings(text)
+    text, row = "\n".join(lines), layout_in_name(path.name)
+    for reader in readers:
+        row |= reader.settings_in_log(text)
+    return row

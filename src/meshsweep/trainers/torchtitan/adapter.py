@@ -8,24 +8,24 @@ from typing import Any, ClassVar
 
 from meshsweep.parse.dialects import ANY_STEP
 from meshsweep.parse.undescribed import undescribed
+from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.rules import Rule, first_broken
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
-from meshsweep.trainers import blanks, torchtitan_export
+from meshsweep.trainers import blanks
 from meshsweep.trainers.base import PYTHON, RUN_FOLDER, Exported, Needs, RealTraining, Trainer
-from meshsweep.trainers.torchtitan_constants import unbuildable
-from meshsweep.trainers.torchtitan_options import TorchtitanOptions, checked_options, setting, undescribed_settings
-from meshsweep.trainers.torchtitan_recipe import RECIPE_MODULE, recipe_files
-from meshsweep.trainers.torchtitan_rules import FITS_TEST_TOKENIZER, RULES_02, RULES_04, as_it_runs, system_rules
-from meshsweep.trainers.torchtitan_toml import CONFIG_FILE, FLAVOR_MODULE, toml_files
-from meshsweep.trainers.torchtitan_version import version_check
-
-__all__ = ["CONFIG_FILE", "FLAVOR_MODULE", "RULES", "Torchtitan", "TorchtitanOptions"]
-
-RULES = RULES_02
+from meshsweep.trainers.templates import template
+from meshsweep.trainers.torchtitan import export as torchtitan_export
+from meshsweep.trainers.torchtitan import log
+from meshsweep.trainers.torchtitan.constants import unbuildable
+from meshsweep.trainers.torchtitan.options import TorchtitanOptions, checked_options, setting, undescribed_settings
+from meshsweep.trainers.torchtitan.recipe import RECIPE_MODULE, recipe_files
+from meshsweep.trainers.torchtitan.rules import FITS_TEST_TOKENIZER, RULES_02, RULES_04, as_it_runs, system_rules
+from meshsweep.trainers.torchtitan.toml import CONFIG_FILE, FLAVOR_MODULE, toml_files
+from meshsweep.trainers.torchtitan.version import version_check
 
 # As torchtitan's run_train.sh does, unless the user has configured the allocator under any of its names.
 _ALLOCATOR = (
@@ -37,26 +37,10 @@ _CAPTURE_STEP = 3
 _TOKENIZER_KEYS = {"0.2": ("model.hf_assets_path", "model.tokenizer_path"), "0.4": ("hf_assets_path",)}
 
 # Its own fake backend is always rank 0, but it keeps a process group that it finds.
-_TRIAL_02 = """
-import os
-
-import torch
-
-torch.distributed.init_process_group("fake", rank=int(os.environ["RANK"]), world_size=int(os.environ["WORLD_SIZE"]))
-"""
+_TRIAL_02 = "\n" + template(__file__, "trial_02")
 # An older torch's fake all-to-all leaves arbitrary token counts, which would pass for running out of memory.
-_TRIAL_02_EXPERTS = """
-from torchtitan.distributed import expert_parallel
-
-expert_parallel.all_to_all_single = lambda counts, *splits, group: counts.clone()
-"""
-_TRIAL_04 = """
-
-import torch
-
-# A fake collective gives arbitrary numbers, and torchtitan would stop at a loss that is not finite.
-torch._assert_async = lambda *arguments: None
-"""
+_TRIAL_02_EXPERTS = "\n" + template(__file__, "trial_02_experts")
+_TRIAL_04 = "\n" + template(__file__, "trial_04")
 
 
 def _program(training: Training, options: TorchtitanOptions, variables: str = "", flags: str = "") -> Program:
@@ -72,6 +56,18 @@ def _program(training: Training, options: TorchtitanOptions, variables: str = ""
 
 
 class Torchtitan(Trainer):
+    habits = Habits(
+        logit_bytes=10,
+        compiles_loss=1,
+        selective_drops_activation=0,
+        pipeline_keeps_whole=1,
+        selective_by_operation=1,
+        memory_doubt=0.08,
+        expands_segments=1,
+    )
+    has_published_runs = True
+    stages_without_layers = 0
+    starts_layouts_alike = False
     options = TorchtitanOptions
     config_files = (CONFIG_FILE, f"{FLAVOR_MODULE}.py", f"{RECIPE_MODULE}.py")
     axes = frozenset(AXES)
@@ -96,6 +92,11 @@ class Torchtitan(Trainer):
         "version": "0.2",
         "base_config": {"model": {"hf_assets_path": "/path/to/tokenizer"}},
     }
+
+    log_keywords = log.KEYWORDS
+
+    def settings_in_log(self, lines: str) -> Row:
+        return log.torchtitan_settings(lines)
 
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
         options = checked_options(experiment.trainer_options)

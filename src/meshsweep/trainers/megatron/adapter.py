@@ -10,10 +10,11 @@ from typing import Any, ClassVar
 from pydantic import ValidationInfo, field_validator
 
 from meshsweep.parse.dialects import ANY_STEP
-from meshsweep.parse.megatron_log import peak_reserved_gib
+from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.shape import LLAMA_OPTIONS
+from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.rules import EVEN_KEY_VALUE_HEADS, LAYER_ON_EVERY_STAGE, Rule
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.cluster import Text
@@ -24,15 +25,17 @@ from meshsweep.spec.settings.values import Several, split_options
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import FIRST_AXES, PYTHON, Exported, Needs, RealTraining, Trainer
 from meshsweep.trainers.hardware import lacks_multicast
-from meshsweep.trainers.megatron_arguments import DATA_SOURCES, TOKENIZER, doubts_about, parsed, refuse_controlled
-from meshsweep.trainers.megatron_constants import constant_flags, start_variables, unbuildable
-from meshsweep.trainers.megatron_export import notes, real_arguments, real_flags
-from meshsweep.trainers.megatron_flags import FLEX_DISPATCHERS, Flags, as_words, layout_flags, recipe_flags, run_flags
-from meshsweep.trainers.megatron_rules import RULES, collapsed, system_rules
+from meshsweep.trainers.megatron import log
+from meshsweep.trainers.megatron.arguments import DATA_SOURCES, TOKENIZER, doubts_about, parsed, refuse_controlled
+from meshsweep.trainers.megatron.constants import constant_flags, start_variables, unbuildable
+from meshsweep.trainers.megatron.export import notes, real_arguments, real_flags
+from meshsweep.trainers.megatron.flags import FLEX_DISPATCHERS, Flags, as_words, layout_flags, recipe_flags, run_flags
+from meshsweep.trainers.megatron.log import peak_reserved_gib
+from meshsweep.trainers.megatron.rules import RULES, collapsed, system_rules
+from meshsweep.trainers.templates import template
 
 SCRIPT_FILE = "megatron.sh"
 START_FILE = "meshsweep_start.py"
-_START_SOURCE = Path(__file__).with_name("megatron_start.py")
 _BLACKWELL = re.compile(r"(?<![^\W_])(G?B[1-3]00|GB10|Blackwell)(?![^\W_])", re.IGNORECASE)
 _LLAMA_OPTIONS = tuple(name for name in LLAMA_OPTIONS if name not in ("post_norms", "qk_norm_across_heads"))
 # Ours come last and so would win. These yield to a user's.
@@ -127,7 +130,7 @@ def _program(
     if constants := start_variables(training.run):
         values = {"MEGATRON_SCRIPT": options.script, **constants}
         exports += "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in values.items())
-        start, files = f"exec {PYTHON} {START_FILE}", {START_FILE: _START_SOURCE.read_text()}
+        start, files = f"exec {PYTHON} {START_FILE}", {START_FILE: template(__file__, "start")}
     lines = " \\\n  ".join(filter(None, [start, *map(shlex.join, flag_lines)]))
     script = f"{exports}{lines}\n"
     return Program(script, "rank", ANY_STEP, {SCRIPT_FILE: script} | files)
@@ -156,6 +159,32 @@ def _without_peers(training: Training) -> Training:
 
 
 class Megatron(Trainer):
+    habits = Habits(
+        splitter=SPLITTERS["megatron"],
+        gradient_scratch=1,
+        keeps_gathered=0,
+        keeps_activation=0,
+        logit_bytes=6,
+        fused_logit_bytes=2,
+        buffers_micro_batches=0,
+        selective_drops_activation=0,
+        elementwise_passes=0.7,
+        accumulation_bytes=4,
+        scatters_hops=1,
+        tp_overlap=0.3,
+        overlaps_gather=1,
+        overlaps_zero0=0,
+        sums_in_grad_dtype=1,
+        selective_by_module=1,
+        keeps_expert_outputs=0,
+        fp8_activations=1,
+        copies_fp8_weights=1,
+        memory_doubt=0.06,
+        overlaps_hops=0.5,
+        expands_segments=1,
+    )
+    has_published_runs = True
+    starts_layouts_alike = False
     options = MegatronOptions
     config_files = (SCRIPT_FILE,)
     axes = FIRST_AXES | {"tp_overlap", "grad_dtype", "ep", "expert_tp", "routing", "dispatcher", "fp8"}
@@ -173,6 +202,11 @@ class Megatron(Trainer):
     placeholder_options: ClassVar = {"script": "/path/to/Megatron-LM/pretrain_gpt.py", "benchmark_recipe": True}
     # Predictions are fitted to NVIDIA's runs.
     assumed_options: ClassVar = {"benchmark_recipe": True}
+
+    log_keywords = log.KEYWORDS
+
+    def settings_in_log(self, lines: str) -> Row:
+        return log.megatron_settings(lines)
 
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
         return RULES

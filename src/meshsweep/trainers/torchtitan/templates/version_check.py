@@ -1,15 +1,8 @@
-"""Which torchtitan a checkout holds."""
+import importlib.metadata
+import importlib.util
+import pathlib
 
-from pathlib import Path
-from typing import Literal
-
-Version = Literal["0.2", "0.4"]
-
-# Between releases the repository keeps the last one's number, so a file that only this version has must be there too.
-_TELLTALES: dict[Version, str] = {"0.2": "config/job_config.py", "0.4": "training_engine.py"}
-
-_CHECK = """\
-import importlib.metadata, importlib.util, pathlib
+PLANNED, TELLTALES = ...
 
 spec = importlib.util.find_spec("torchtitan")
 if spec and spec.origin:
@@ -25,17 +18,3 @@ if spec and spec.origin:
         print(f"{package} is {name}; only the releases {' and '.join(TELLTALES)} are supported")
     elif found != PLANNED:
         print(f"{package} is torchtitan {found}, but the runs are planned for {PLANNED}; set trainer_options.version")
-"""
-
-
-def version_of(checkout: str) -> Version:
-    """0.2 unless the checkout can be read from here and shows otherwise. It may exist only in the job's container."""
-    try:
-        return "0.4" if Path(checkout, "torchtitan", _TELLTALES["0.4"]).is_file() else "0.2"
-    except OSError:
-        return "0.2"
-
-
-def version_check(planned: Version) -> str:
-    """Python source for `Needs.check`. It looks at files, since importing torchtitan imports torch."""
-    return f"PLANNED, TELLTALES = {planned!r}, {_TELLTALES!r}\n{_CHECK}"

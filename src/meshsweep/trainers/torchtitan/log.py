@@ -3,16 +3,16 @@
 import math
 import re
 
-from meshsweep.parse import torchtitan_model
 from meshsweep.parse.undescribed import PARTLY_FP8, UNKNOWN_EXPERTS, undescribed
 from meshsweep.spec.run import Row
+from meshsweep.trainers.torchtitan import logged_model
 
 _BETWEEN_RUNS = ("Starting job:", "step:  1 ", "Training completed")
 KEYWORDS = (
     *(b"Trainer is initialized", b"device mesh with", b"Applied ", b"Using pipeline schedule", b"Compiling each"),
     *(b"loat8", b"MXFP8", b"MXLinear", b"MX training", b"NVFP4", b"use dynamic", b"Async TP", b"parameter count"),
     *(words.encode() for words in _BETWEEN_RUNS),
-    *torchtitan_model.KEYWORDS,
+    *logged_model.KEYWORDS,
 )
 SCHEDULES = {
     "1f1b": "1F1B",
@@ -115,7 +115,7 @@ def torchtitan_settings(text: str) -> Row:
     elif mesh and (schedules or mesh["pp"] == 1) and (sizes := re.findall(r"(\d+) tokens per DP rank", text)):
         samples, rest = divmod(int(sizes[-1]), max(1, int(micro_batches) * row.get("seq_len", 0)))
         row |= {"micro_batch_size": samples} if samples and not rest and row.get("seq_len") else {}
-    model, doubts = torchtitan_model.logged_model(text, row.get("seq_len", 0))
+    model, doubts = logged_model.logged_model(text, row.get("seq_len", 0))
     # A DeepSeek whose arguments were read may have only dense layers.
     has_signs = "kv_lora_rank" not in model and _SIGNS_OF_EXPERTS.search(text)
     has_experts = bool("num_experts" in model or mesh.get("ep", 1) > 1 or "dp_shard_mod_ep" in mesh or has_signs)

@@ -4,73 +4,19 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from meshsweep.spec.models.shape import Shape
+from meshsweep.trainers.megatron.settings import SETTINGS
+
 DATA_SOURCES = frozenset(
     {"data-path", "data-args-path", "train-data-path", "valid-data-path", "test-data-path", "per-split-data-args-path"}
 )
 TOKENIZER = frozenset({"tokenizer-type", "tokenizer-model", "vocab-file", "merge-file"})
 
 # The patterns of all the tables match a whole name, without its `--`, `--no-` or `--disable-`.
-_CONTROLLED_BY_AXIS = {
-    "tp": r"(tensor-)?model-parallel-size|tensor-parallel-num-(weight|sequence)-shards",
-    "pp": r"pipeline-model-parallel-(size|layout)|decoder-(first|last)-pipeline-num-layers|account-for-.*-split",
-    "cp": r"context-parallel-size|(dynamic|hybrid)-context-parallel",
-    "micro_batch_size": r"(micro-)?batch-size",
-    "global_batch_size": r"(global|rampup)-batch-size|step-batch-size-schedule|decrease-batch-size-if-needed",
-    "zero_stage": r"use-(distributed-optimizer|megatron-fsdp|custom-fsdp|torch-fsdp2)|overlap-param-gather"
-    r"|(expert-)?data-parallel-sharding-strategy|torch-fsdp2-no-reshard-after-forward",
-    "zero_group_size": r"(expert-)?(num-distributed-optimizer-instances|outer-dp-sharding-strategy)"
-    r"|enable-full-sharding-in-hsdp",
-    "tp_mode": r"sequence-parallel",
-    "cp_mode": r"cp-comm-type",
-    "ulysses_degree": r"hierarchical-context-parallel-sizes",
-    "virtual_stages": r"num-layers-per-virtual-pipeline-stage|num-virtual-stages-per-pipeline-rank",
-    "recompute": r"recompute-(granularity|method|num-layers|activations)|checkpoint-activations|moe-layer-recompute",
-    "attention": r"attention-backend|use-flash-attn",
-    "fused_loss": r"cross-entropy-loss-fusion",
-    "tp_overlap": r"tp-comm-overlap",
-    "ep": r"expert-model-parallel-size",
-    "expert_tp": r"expert-tensor-parallel-(size|num-weight-shards)",
-    "routing": r"moe-router-force-(load-balancing|biased)",
-    "fp8": r"fp8-(format|recipe)",
-    "grad_dtype": r"grad-reduce-in-bf16|accumulate-allreduce-grads-in-fp32|(megatron-fsdp-)?main-grads-dtype"
-    r"|megatron-fsdp-grad-comm-dtype",
-    "dispatcher": r"moe-(token-dispatcher-type|flex-dispatcher-backend|enable-deepep)",
-    "dtype": r"bf16|fp16",
-    "seq_len": r"(encoder-)?seq-length",
-    "dry_run": r"fake-process-group",
-    "model": r"yaml-cfg|use-(mp-args-from-)?checkpoint-args",
+_CONTROLLED = {
+    f"the model's {each.column}" if each.column in Shape.__dataclass_fields__ else each.column: each.pattern
+    for each in SETTINGS
 }
-_CONTROLLED_BY_SHAPE = {
-    "family": r"swiglu|quick-geglu|normalization",
-    "num_hidden_layers": r"(encoder-)?num-layers",
-    "hidden_size": r"hidden-size",
-    "intermediate_size": r"ffn-hidden-size",
-    "num_attention_heads": r"num-attention-heads",
-    "num_key_value_heads": r"group-query-attention|num-query-groups",
-    "head_dim": r"kv-channels",
-    "vocab_size": r"(padded-|pad-)?vocab-size|make-vocab-size-divisible-by",
-    "max_position_embeddings": r"max-position-embeddings",
-    "tie_word_embeddings": r"untie-embeddings-and-output-weights",
-    "num_experts": r"num-experts",
-    "num_experts_per_tok": r"moe-router-topk",
-    "moe_intermediate_size": r"moe-ffn-hidden-size",
-    "shared_expert_intermediate_size": r"moe-shared-expert-intermediate-size",
-    "shared_expert_gate": r"moe-shared-expert-gate",
-    "num_dense_layers": r"moe-layer-freq",
-    "sigmoid_router": r"moe-router-score-function",
-    "q_lora_rank": r"q-lora-rank",
-    "kv_lora_rank": r"multi-latent-attention|kv-lora-rank",
-    "qk_nope_head_dim": r"qk-head-dim",
-    "qk_rope_head_dim": r"qk-pos-emb-head-dim",
-    "v_head_dim": r"v-head-dim",
-    "sliding_window": r"window-size",
-    "sliding_window_layers": r"window-attn-skip-freq",
-    "qkv_bias": r"add-qkv-bias",
-    "qk_norm": r"qk-layernorm",
-    "mlp_bias": r"bias-linear",
-    "attention_sinks": r"softmax-type",
-}
-_CONTROLLED = _CONTROLLED_BY_AXIS | {f"the model's {key}": names for key, names in _CONTROLLED_BY_SHAPE.items()}
 
 # What else an argument is known to change.
 _CHANGES = {

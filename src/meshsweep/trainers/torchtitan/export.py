@@ -9,12 +9,14 @@ import tomli_w
 from meshsweep.errors import InputError
 from meshsweep.spec.job import Training
 from meshsweep.spec.run import Run
-from meshsweep.trainers import blanks, torchtitan_recipe, torchtitan_toml
+from meshsweep.trainers import blanks
 from meshsweep.trainers.base import ADAMW, RealTraining, Weights
 from meshsweep.trainers.constants import with_marks
 from meshsweep.trainers.options import merged, picked, without
-from meshsweep.trainers.torchtitan_options import TorchtitanOptions, setting
-from meshsweep.trainers.torchtitan_settings import TEST_DATA, TEST_TOKENIZER
+from meshsweep.trainers.torchtitan import recipe as torchtitan_recipe
+from meshsweep.trainers.torchtitan import toml as torchtitan_toml
+from meshsweep.trainers.torchtitan.options import TorchtitanOptions, setting
+from meshsweep.trainers.torchtitan.settings import TEST_DATA, TEST_TOKENIZER
 
 _OF_A_BENCHMARK = (
     "job",

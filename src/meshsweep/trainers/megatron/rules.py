@@ -9,7 +9,7 @@ from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, R
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers.hardware import dispatcher_rules, lacks_multicast
-from meshsweep.trainers.megatron_flags import FLEX_DISPATCHERS, FP8_FORMATS
+from meshsweep.trainers.megatron.flags import FLEX_DISPATCHERS, FP8_FORMATS
 
 
 def _shares_out_key_value_heads(run: Run) -> bool:

@@ -8,9 +8,9 @@ from meshsweep.spec.run import Run
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import ADAMW, SEQUENCE_BALANCE_LOSS, RealTraining
 from meshsweep.trainers.constants import with_marks
-from meshsweep.trainers.megatron_arguments import DATA_SOURCES, TOKENIZER, is_same_value, parsed
-from meshsweep.trainers.megatron_constants import constant_flags
-from meshsweep.trainers.megatron_flags import Flags, as_words
+from meshsweep.trainers.megatron.arguments import DATA_SOURCES, TOKENIZER, is_same_value, parsed
+from meshsweep.trainers.megatron.constants import constant_flags
+from meshsweep.trainers.megatron.flags import Flags, as_words
 
 _OF_A_BENCHMARK = r"mock-data|profile(-.*)?|.*pytorch-profiler.*"
 _LENGTH = "train-(iters|samples)"

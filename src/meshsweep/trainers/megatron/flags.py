@@ -5,7 +5,8 @@ from meshsweep.spec.models.constants import CLAMPED_SWIGLU
 from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.run import Run
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
-from meshsweep.trainers.megatron_constants import constant_flags, experts_that_score_a_group, layer_list
+from meshsweep.trainers.megatron.constants import constant_flags, experts_that_score_a_group, layer_list
+from meshsweep.trainers.megatron.settings import plain_flags
 
 # True is a flag without a value, and False or None no flag.
 Flags = dict[str, object]
@@ -14,24 +15,16 @@ FLEX_DISPATCHERS = ("deepep", "hybridep")
 # With one scale a tensor, gradients need the wider range of E5M2, which `hybrid` gives them.
 FP8_FORMATS = {"tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}
 _FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
-_EXPERT_LAYOUT = (
-    *("expert-model-parallel-size", "expert-tensor-parallel-size"),
-    *("moe-token-dispatcher-type", "moe-flex-dispatcher-backend", "moe-grouped-gemm", "moe-router-dtype"),
-)
+_EXPERT_LAYOUT = ("moe-token-dispatcher-type", "moe-flex-dispatcher-backend", "moe-grouped-gemm", "moe-router-dtype")
 
 
 def _model_flags(run: Run) -> Flags:
     shape, is_llama = run.shape, run.shape.family == "llama"
     is_grouped = shape.num_key_value_heads != shape.num_attention_heads
-    return {
-        "num-layers": shape.num_hidden_layers,
-        "hidden-size": shape.hidden_size,
-        "ffn-hidden-size": shape.intermediate_size,
-        "num-attention-heads": shape.num_attention_heads,
+    return plain_flags(run, of_layout=False) | {
         "kv-channels": shape.value_dim,
         "group-query-attention": is_grouped,
         "num-query-groups": is_grouped and shape.num_key_value_heads,
-        "seq-length": run.seq_len,
         "max-position-embeddings": max(run.seq_len, shape.max_position_embeddings),
         "untie-embeddings-and-output-weights": not shape.tie_word_embeddings,
         "swiglu": is_llama,
@@ -53,7 +46,6 @@ def _model_flags(run: Run) -> Flags:
 def _attention_flags(run: Run) -> Flags:
     shape = run.shape
     flags: Flags = {
-        "add-qkv-bias": shape.qkv_bias,
         # In latent attention, these are the norms of the latents.
         "qk-layernorm": shape.qk_norm or shape.kv_lora_rank > 0,
         "softmax-type": shape.attention_sinks and "learnable",
@@ -64,14 +56,7 @@ def _attention_flags(run: Run) -> Flags:
     if shape.sliding_window_layers:
         flags["window-attn-skip-freq"] = layer_list(run.constants.is_windowed(shape))
     if shape.kv_lora_rank:
-        flags |= {
-            "multi-latent-attention": True,
-            "q-lora-rank": shape.q_lora_rank or None,
-            "kv-lora-rank": shape.kv_lora_rank,
-            "qk-head-dim": shape.qk_nope_head_dim,
-            "qk-pos-emb-head-dim": shape.qk_rope_head_dim,
-            "v-head-dim": shape.v_head_dim,
-        }
+        flags["multi-latent-attention"] = True
     return flags
 
 
@@ -81,20 +66,13 @@ def _expert_flags(run: Run) -> Flags:
         return {}
     is_flex = layout.dispatcher in FLEX_DISPATCHERS
     flags: Flags = {
-        "num-experts": shape.num_experts,
-        "moe-router-topk": shape.num_experts_per_tok,
-        "moe-ffn-hidden-size": shape.moe_intermediate_size,
         "moe-layer-freq": dense > 0 and f"([0]*{dense}+[1]*{shape.num_hidden_layers - dense})",
-        "moe-shared-expert-intermediate-size": shape.shared_expert_intermediate_size or None,
-        "moe-shared-expert-gate": shape.shared_expert_gate,
         "moe-router-score-function": shape.sigmoid_router and "sigmoid",
         "moe-router-enable-expert-bias": shape.sigmoid_router,
         # DeepEP and HybridEP take nothing else, and dispatchers must compete on the same model.
         "moe-router-dtype": "fp32",
         "moe-router-force-load-balancing": layout.routing == "balanced",
-        "expert-model-parallel-size": layout.ep,
-        # The next three are always given: the first defaults to tp, and the others' defaults differ by release.
-        "expert-tensor-parallel-size": layout.expert_tp,
+        # The next two are always given, since their defaults differ by release.
         "moe-token-dispatcher-type": "flex" if is_flex else layout.dispatcher or "alltoall",
         "moe-grouped-gemm": True,
         "moe-flex-dispatcher-backend": is_flex and layout.dispatcher,
@@ -132,17 +110,11 @@ def _pipeline_flags(run: Run) -> Flags:
 def _layout_flags(run: Run) -> Flags:
     layout, ulysses = run.layout, run.layout.ulysses_ranks(run.shape)
     is_full = layout.recompute == "full"
-    return {
-        "tensor-model-parallel-size": layout.tp,
-        "pipeline-model-parallel-size": layout.pp,
-        "context-parallel-size": layout.cp,
+    return plain_flags(run, of_layout=True) | {
         "cp-comm-type": layout.cp > 1 and {"ulysses": "a2a", "ring": "p2p", "hybrid": "a2a+p2p"}[layout.cp_mode],
         "hierarchical-context-parallel-sizes": layout.cp_mode == "hybrid" and (ulysses, layout.cp // ulysses),
         **_pipeline_flags(run),
         "sequence-parallel": layout.sequence_parallel,
-        "tp-comm-overlap": layout.tp_overlap,
-        "micro-batch-size": layout.micro_batch_size,
-        "global-batch-size": layout.global_batch_size,
         "use-distributed-optimizer": layout.zero_stage > 0,
         "num-distributed-optimizer-instances": bool(layout.zero_group_size) and layout.replicas // layout.zero_shards,
         "overlap-grad-reduce": layout.replicas > 1 or (run.shape.num_experts > 0 and layout.expert_replicas > 1),
@@ -152,7 +124,6 @@ def _layout_flags(run: Run) -> Flags:
         "recompute-method": is_full and "uniform",
         "recompute-num-layers": is_full and 1,
         "attention-backend": "unfused" if layout.attention == "plain" else None,
-        "cross-entropy-loss-fusion": layout.fused_loss,
         # Megatron's own fused kernel keeps as much as the unfused loss.
         "cross-entropy-fusion-impl": layout.fused_loss and "te",
     }

@@ -8,7 +8,7 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from meshsweep.spec.settings.validation import TRUSTED_PATHS, Section
 from meshsweep.trainers.options import BaseConfig
-from meshsweep.trainers.torchtitan_version import Version, version_of
+from meshsweep.trainers.torchtitan.version import Version, version_of
 
 # For 0.2, a key's axis and the key's default. A whole TOML may spell out a default, and the run replaces the other keys
 # of its shape and layout.

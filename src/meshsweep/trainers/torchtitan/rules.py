@@ -9,7 +9,7 @@ from meshsweep.spec.rules import ENOUGH_MICRO_BATCHES, EVEN_SEQUENCE, EVEN_VOCAB
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers.hardware import dispatcher_rules, is_amd
-from meshsweep.trainers.torchtitan_version import Version
+from meshsweep.trainers.torchtitan.version import Version
 
 
 def model_name(shape: Shape) -> Literal["llama3", "qwen3", "deepseek_v3"]:

@@ -1,6 +1,3 @@
-"""The code of the module that configures torchtitan 0.4. The run's values replace the line `# VALUES`."""
-
-SOURCE = '''\
 """One run, for torchtitan 0.4: python -m torchtitan.train --module meshsweep_recipe --config run"""
 
 from dataclasses import dataclass, is_dataclass, replace
@@ -30,7 +27,7 @@ from torchtitan.models.llama3.model import Llama3Model, Llama3TransformerBlock
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 from torchtitan.trainer import Trainer
 
-# VALUES
+MODEL, SHAPE, CONSTANTS, LAYOUT, SETTINGS = ...
 
 shape, constants, layout = SimpleNamespace(**SHAPE), SimpleNamespace(**CONSTANTS), SimpleNamespace(**LAYOUT)
 DIM, SEQ_LEN = shape.hidden_size, SETTINGS["training"]["max_context_length"]
@@ -208,4 +205,3 @@ def run():
         activation_remat=remat.get(layout.recompute),
     )
     return updated(config, SETTINGS | {"dataloader": loader, "optim": optim, "model": model()})
-'''

@@ -1,0 +1,1 @@
+"""All that meshsweep knows of Megatron-LM. `adapter.py` holds its `Trainer`."""

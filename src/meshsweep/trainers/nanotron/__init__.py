@@ -1,0 +1,1 @@
+"""All that meshsweep knows of nanotron. `adapter.py` holds its `Trainer`."""

@@ -1,0 +1,1 @@
+"""All that meshsweep knows of torchtitan. `adapter.py` holds its `Trainer`."""
