@@ -28,6 +28,7 @@ def assert_as_single_process(model, run, device_type="cpu"):
     # In half precision, rounding flips some of T5's ReLUs.
     of_gradients *= 2 if model == "t5" and run.dtype != "fp32" else 1
     if flips_routes(run):
+        # No tighter bound holds in half precision. The fp32 cases, which flip nothing, check natural routing closely.
         of_gradients, of_history = TOLERANCES["fp8"]
     largest = max(gradient.norm() for gradient in expected.values())
     seen = {name: torch.zeros(len(gradient), dtype=torch.bool) for name, gradient in expected.items()}

@@ -10,8 +10,8 @@ import yaml
 from support import scripted
 
 from meshsweep import api
-from meshsweep.api import answering
-from meshsweep.api.question import Question, Site
+from meshsweep.commands import answering
+from meshsweep.commands.question import Question, Site
 from meshsweep.errors import InputError
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.predict.prediction import predict_rows

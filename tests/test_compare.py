@@ -5,8 +5,8 @@ import pytest
 from support import rows_in
 
 from meshsweep import api
-from meshsweep.api import comparing
-from meshsweep.api.sources import Source
+from meshsweep.commands import comparing
+from meshsweep.commands.sources import Source
 from meshsweep.errors import InputError
 
 SYSTEMS = ["a100-40gb", "h100-sxm"]

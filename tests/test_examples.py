@@ -86,4 +86,4 @@ def test_experts(project):
     assert rows[0]["peak_memory_gib"] > rows[1]["peak_memory_gib"] > rows[2]["peak_memory_gib"]
     assert all(row["expert_imbalance"] == pytest.approx(rows[0]["expert_imbalance"], rel=0.01) for row in rows)
     assert rows[0]["expert_imbalance"] > 1.05 and rows[2]["dispatch_ms"] > 0 and rows[2]["combine_ms"] > 0
-    assert all(row["predicted_memory_gib"] == pytest.approx(row["peak_memory_gib"], rel=0.25) for row in rows)
+    assert all(row["predicted_memory_gib"] == pytest.approx(row["peak_memory_gib"], rel=0.1) for row in rows)

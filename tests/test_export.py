@@ -21,8 +21,8 @@ from test_nanotron import checkout  # noqa: F401
 from test_torchtitan import QWEN_MOE, write_assets
 
 from meshsweep import api
-from meshsweep.api import exporting
-from meshsweep.api.sources import Source
+from meshsweep.commands import exporting
+from meshsweep.commands.sources import Source
 from meshsweep.errors import InputError
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.constants import Constants

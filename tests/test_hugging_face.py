@@ -10,7 +10,7 @@ import yaml
 from odd_models import MODELS, folder_for
 from torch.utils.flop_counter import FlopCounterMode
 
-from meshsweep.api.sources import Source
+from meshsweep.commands.sources import Source
 from meshsweep.errors import InputError
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan.candidates import find_candidates

@@ -6,11 +6,14 @@ from meshsweep.errors import InputError
 from meshsweep.files import MIB
 
 
-def decode(content: bytes) -> str:
+def decode(content: bytes, path: Path) -> str:
     """UTF-16 or UTF-8 by its byte-order mark; without one, UTF-8 or else Windows-1252."""
-    from bs4 import UnicodeDammit
+    from ftfy import guess_bytes
 
-    return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252", "latin-1"]).unicode_markup or ""
+    try:
+        return guess_bytes(content)[0].removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}")
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: the file is damaged, or is not text") from None
 
 
 def read_text(path: Path, limit_mib: int) -> str:
@@ -21,4 +24,4 @@ def read_text(path: Path, limit_mib: int) -> str:
         raise InputError(f"{path}: cannot be read: {error.strerror}") from None
     if len(content) > limit_mib * MIB:
         raise InputError(f"{path}: larger than the limit of {limit_mib} MiB for this kind of file")
-    return decode(content)
+    return decode(content, path)

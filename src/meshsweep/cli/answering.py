@@ -98,8 +98,8 @@ def best(
     output: Output = None,
 ) -> None:
     """Predict the fastest layouts that are likely to fit, over every axis that the trainer has."""
-    from meshsweep.api import answering
-    from meshsweep.api.question import Question, Site, confirming_sweep
+    from meshsweep.commands import answering
+    from meshsweep.commands.question import Question, Site, confirming_sweep
 
     if sweep and len(system) > 1:
         raise InputError("--sweep: a sweep runs on one system")

@@ -46,8 +46,8 @@ def export(
     force: Annotated[bool, _option("Overwrite files that you have edited.", "--force")] = False,
 ) -> None:
     """Write a row's trainer config and job script for a real training. They run without meshsweep."""
-    from meshsweep.api import exporting
-    from meshsweep.api.sources import Source
+    from meshsweep.commands import exporting
+    from meshsweep.commands.sources import Source
 
     if flags == bool(output):
         raise InputError("give either -o DIR, for the job's files, or --flags")

@@ -28,8 +28,8 @@ def predict(
     table: Table, system: AnySystemName = None, layer_costs: LayerCostsFile = None, output: Output = None
 ) -> None:
     """Add predicted step time and memory to each row. Result columns are never read."""
-    from meshsweep.api import predicting
-    from meshsweep.api.sources import Source
+    from meshsweep.commands import predicting
+    from meshsweep.commands.sources import Source
 
     brief = (*_BRIEF, "predicted_tok/s/gpu", "predicted_memory_gib", "predicted_fit_chance", "predicted_reason")
     show(*predicting.predict(Source(table), system, layer_costs, warn), output, brief)
@@ -45,8 +45,8 @@ def explain(
     operations: Annotated[bool, typer.Option("--operations", help="List each layer's operations instead.")] = False,
 ) -> None:
     """Show one row's prediction, term by term."""
-    from meshsweep.api import predicting
-    from meshsweep.api.sources import Source
+    from meshsweep.commands import predicting
+    from meshsweep.commands.sources import Source
     from meshsweep.predict.explanation import EXPLANATION_COLUMNS, OPERATION_COLUMNS
 
     if operations and layer_costs:
@@ -66,8 +66,8 @@ def calibrate(
     output: Output = None,
 ) -> None:
     """Fit a system to measurements, and write it as YAML."""
-    from meshsweep.api import predicting
-    from meshsweep.api.sources import Source
+    from meshsweep.commands import predicting
+    from meshsweep.commands.sources import Source
     from meshsweep.predict.calibration import as_yaml
 
     fitted = predicting.calibrate(Source(table), system, network or [], warn)
@@ -88,8 +88,8 @@ def suggest(
     output: Output = None,
 ) -> None:
     """Choose the next runs of a guided search. The candidates' result columns are never read."""
-    from meshsweep.api import predicting
-    from meshsweep.api.sources import Source
+    from meshsweep.commands import predicting
+    from meshsweep.commands.sources import Source
 
     tables = [Source(table) for table in measured or []]
     show(*predicting.suggest(Source(candidates), system, tables, count, warn), output, (*_BRIEF, "run_name"))
@@ -107,7 +107,7 @@ def dry_run(
     ] = None,
 ) -> None:
     """Run the built-in trainer on fake tensors, for each row's memory, FLOPs and collectives, or on one device."""
-    from meshsweep.api.dry_running import device_here, dry_run_table
+    from meshsweep.commands.dry_running import device_here, dry_run_table
 
     if system and not on_device:
         raise InputError("--system: a dry run on fake tensors needs none; add --on-device")

@@ -98,7 +98,7 @@ def plan(
     ] = None,
 ) -> None:
     """Show the runs of a config, what is left out and why, and the GPU-hours."""
-    from meshsweep.api.planning import Plan
+    from meshsweep.commands.planning import Plan
     from meshsweep.spec.settings.loading import load_config
     from meshsweep.spec.tables.columns import BRIEF_PLAN
 

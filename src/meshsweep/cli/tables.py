@@ -75,8 +75,8 @@ def compare(
     ] = None,
 ) -> None:
     """List what got slower, faster or broken beyond noise, or compare two systems. Exits 1 on a measured regression."""
-    from meshsweep.api import comparing
-    from meshsweep.api.sources import Source
+    from meshsweep.commands import comparing
+    from meshsweep.commands.sources import Source
     from meshsweep.results.comparison import COMPARISON_COLUMNS
 
     found = comparing.compare(Source(old), Source(new) if new else None, systems=system or (), warn=warn)

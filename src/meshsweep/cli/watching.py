@@ -86,7 +86,7 @@ def summarize(
     ] = None,
 ) -> None:
     """Write the summaries and the report of a sweep as it stands, also while it runs."""
-    from meshsweep.api.summarizing import summarize_now
+    from meshsweep.commands.summarizing import summarize_now
 
     say(summarize_now(results, output))
 

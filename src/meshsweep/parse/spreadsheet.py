@@ -63,7 +63,7 @@ def read_csv_text(path: Path) -> str:
         content += chunk
         if len(content) > LIMIT_MIB * MIB:
             raise InputError(f"{path}: larger than the limit of {LIMIT_MIB} MiB for a table")
-    text = decode(content)
+    text = decode(content, path)
     if "\0" in text[:4096]:
         kind = "a workbook" if content.startswith((b"PK", b"\xd0\xcf")) else "binary"
         raise InputError(f"{path}: the file is {kind}; save it as CSV")

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 from meshsweep.files import GIB
 from meshsweep.predict.layer_memory import LayerMemory
@@ -14,6 +15,7 @@ from meshsweep.predict.runs import Runs
 from meshsweep.spec.models.blocks import norm_before
 from meshsweep.spec.models.operations import Values, is_present
 
+_DEGREES_OF_FREEDOM = 4
 KINDS = {
     "weights": "in the model's dtype",
     "gradients": "summed over the micro-batches",
@@ -240,14 +242,10 @@ def used_bytes(peak: dict[str, Values], machine: Machine, runs: Runs | None = No
 
 
 def fit_chance(log_fullness: Values, doubt: Values) -> Values:
-    """Student's t with four degrees of freedom, since the model is now and then far off."""
-    t = -log_fullness / doubt
-    u = t / np.sqrt(4 + t**2)
-    return np.clip(0.5 + u * (3 - u**2) / 4, 0, 1)
+    """Student's t with heavy tails, since the model is now and then far off."""
+    return scipy.special.stdtr(_DEGREES_OF_FREEDOM, -log_fullness / doubt)
 
 
 def margin_for(chance: float, doubt: float) -> float:
     """The inverse of `fit_chance`: how many times a run's memory must be there for it to fit with this chance."""
-    # The cubic of `fit_chance` has this one root between -1 and 1.
-    u = 2 * math.sin(math.asin(2 * chance - 1) / 3)
-    return math.exp(doubt * 2 * u / math.sqrt(1 - u**2))
+    return math.exp(doubt * scipy.special.stdtrit(_DEGREES_OF_FREEDOM, chance))

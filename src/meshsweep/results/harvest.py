@@ -8,12 +8,11 @@ from meshsweep.errors import InputError
 from meshsweep.files import write_atomic
 from meshsweep.parse.timing import summarize_steps
 from meshsweep.results.attempt import LOG_FILE
-from meshsweep.results.outcome import read_steps
 from meshsweep.spec.job import Training
 from meshsweep.spec.run import Row, rates
 from meshsweep.spec.soundness import is_a_time
 from meshsweep.spec.status import Verdict
-from meshsweep.spec.tables.csv_files import to_csv
+from meshsweep.spec.tables.csv_files import read_own_csv, to_csv
 from meshsweep.spec.tables.measurements import STEP_COLUMNS, STEPS_FILE
 from meshsweep.trainers import find_trainer
 
@@ -36,15 +35,19 @@ def write_steps_from_log(folder: Path, training: Training) -> str:
     except InputError as error:
         steps, problem = [], str(error)
     # The table outlasts a log that was cut or deleted.
-    if not (folder / STEPS_FILE).exists() or len(steps) > len(read_steps(folder)):
+    if not (folder / STEPS_FILE).exists() or len(steps) > len(read_own_csv(folder / STEPS_FILE, STEP_COLUMNS)):
         write_atomic(folder / STEPS_FILE, to_csv(steps, list(STEP_COLUMNS)))
     return problem
 
 
 def harvest_training(folder: Path, training: Training) -> Verdict | None:
     """A job that ended well but timed no step has not completed."""
-    problem = write_steps_from_log(folder, training) if len(read_steps(folder)) < training.steps else ""
-    steps = read_steps(folder)
+    problem = (
+        write_steps_from_log(folder, training)
+        if len(read_own_csv(folder / STEPS_FILE, STEP_COLUMNS)) < training.steps
+        else ""
+    )
+    steps = read_own_csv(folder / STEPS_FILE, STEP_COLUMNS)
     if summarize_steps(steps):
         return None
     if not steps and problem:

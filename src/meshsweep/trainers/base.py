@@ -11,7 +11,7 @@ from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Job, Placement, Program, Training
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.models.constants import UNKNOWN
-from meshsweep.spec.rules import Rule
+from meshsweep.spec.rules import Rule, only
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
@@ -20,9 +20,26 @@ from meshsweep.trainers import blanks
 from meshsweep.trainers.hardware import dispatcher_rules
 
 __all__ = [
-    *("ADAMW", "FIRST_AXES", "PYTHON", "RUN_FOLDER", "SEQUENCE_BALANCE_LOSS", "Exported", "Habits", "Needs"),
-    *("Placement", "Program", "RealTraining", "Row", "Rule", "Run", "Section", "Trainer", "Training", "Weights"),
-    *("blanks", "only"),
+    "ADAMW",
+    "FIRST_AXES",
+    "PYTHON",
+    "RUN_FOLDER",
+    "SEQUENCE_BALANCE_LOSS",
+    "Exported",
+    "Habits",
+    "Needs",
+    "Placement",
+    "Program",
+    "RealTraining",
+    "Row",
+    "Rule",
+    "Run",
+    "Section",
+    "Trainer",
+    "Training",
+    "Weights",
+    "blanks",
+    "only",
 ]
 
 # For a program's command: the worker's own Python, which is the one inside a container, and the run's folder.

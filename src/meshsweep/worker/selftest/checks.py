@@ -1,16 +1,17 @@
 """Every check, by its name. What a sweep needs most comes first, in case the job is cut short."""
 
+from collections.abc import Callable
 from functools import partial
 
 from torch.nn.attention import SDPBackend
 
+from meshsweep.spec.job import Placement
 from meshsweep.worker.selftest import jobs, numerics
-from meshsweep.worker.selftest.runner import Check
 from meshsweep.worker.selftest.support import MODELS
 
 _KERNELS = {"cuDNN": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
 
-CHECKS: dict[str, Check] = {
+CHECKS: dict[str, Callable[[Placement], str]] = {
     "device": jobs.versions,
     "collectives of one rank": jobs.collectives_of_one_rank,
     "adding up gradients": numerics.accumulation,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from meshsweep.api.sources import AnySystem, Source, as_system
+from meshsweep.commands.sources import AnySystem, Source, as_system
 from meshsweep.errors import InputError
 from meshsweep.launch.schedulers.local import Local
 from meshsweep.plan.dry_runs import checked_dry_run, trial_here

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshsweep.api.answering import SYSTEM_PATH
-from meshsweep.api.question import Site
-from meshsweep.api.sources import AnySystem, Source, as_system
+from meshsweep.commands.answering import SYSTEM_PATH
+from meshsweep.commands.question import Site
+from meshsweep.commands.sources import AnySystem, Source, as_system
 from meshsweep.errors import InputError, suggestion
 from meshsweep.export import model, origin, training
 from meshsweep.export.folder import write_folder

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from meshsweep.api.sources import AnySystem, Source, Warn, described_system, warn_of_problems
+from meshsweep.commands.sources import AnySystem, Source, Warn, described_system, warn_of_problems
 from meshsweep.errors import InputError
 from meshsweep.parse.nccl_tests import read_network
 from meshsweep.parse.spreadsheet import read_sheet

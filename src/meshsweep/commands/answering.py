@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from meshsweep.api.question import EXPERIMENT, Question, Site, samples_in
-from meshsweep.api.sources import Warn
+from meshsweep.commands.question import EXPERIMENT, Question, Site, samples_in
+from meshsweep.commands.sources import Warn
 from meshsweep.errors import InputError
 from meshsweep.plan.enumeration import batch_tokens, gpu_counts, workloads_of
 from meshsweep.plan.remarks import untimed_of

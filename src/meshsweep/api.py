@@ -1,4 +1,9 @@
-"""The public functions: the work of the commands, with DataFrames in and out."""
+"""What a Python program calls. docs/python.md has examples.
+
+A table goes in as a DataFrame or a path, and comes out as a DataFrame. A system is a preset's name, a YAML file, a
+mapping or a `System`. Bad input raises `meshsweep.errors.InputError`, and what a command would warn of is an
+`InputWarning`.
+"""
 
 import contextlib
 import os
@@ -10,9 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from meshsweep.api import comparing, predicting
-from meshsweep.api.planning import Plan
-from meshsweep.api.sources import AnySystem, Source, as_system
+from meshsweep.commands import comparing, predicting
+from meshsweep.commands.planning import Plan
+from meshsweep.commands.sources import AnySystem, Source, as_system
 from meshsweep.errors import InputError, InputWarning
 from meshsweep.files import refuse_to_overwrite
 from meshsweep.importing.sources import import_rows, is_run_table, raise_it
@@ -31,7 +36,9 @@ from meshsweep.spec.tables.columns import PREDICTION
 from meshsweep.spec.tables.csv_files import run_table_columns, to_csv, versioned
 
 if TYPE_CHECKING:
-    from meshsweep.api.exporting import Export
+    from meshsweep.commands.exporting import Export
+
+__all__ = ["best", "calibrate", "compare", "export", "load", "plan", "predict", "report", "suggest"]
 
 AnyPath = str | os.PathLike[str]
 Table = pd.DataFrame | AnyPath
@@ -130,8 +137,8 @@ def best(
 
     A system may also be a results folder. `axes` narrows axes, as a config would. `attrs["why"]` explains each answer.
     """
-    from meshsweep.api import answering
-    from meshsweep.api.question import Question, Site
+    from meshsweep.commands import answering
+    from meshsweep.commands.question import Question, Site
 
     sites = [Site.of(given, {}) for given in _as_list(system)]
     named = model if isinstance(model, Mapping) else os.fspath(model)
@@ -149,7 +156,7 @@ def export(table: Table, run: str | int, output: AnyPath, *, force: bool = False
     The other keywords are the command's options, as `exporting.Choices` has them. The result lists the files, and
     the places that are left to fill in.
     """
-    from meshsweep.api import exporting
+    from meshsweep.commands import exporting
 
     source = _source(table) if isinstance(table, pd.DataFrame) else Source(Path(table))
     choices |= {"config": Path(choices["config"])} if choices.get("config") else {}

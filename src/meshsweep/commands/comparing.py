@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from meshsweep.api.sources import AnySystem, Source, Warn, described_system, warn_of_problems
+from meshsweep.commands.sources import AnySystem, Source, Warn, described_system, warn_of_problems
 from meshsweep.errors import InputError
 from meshsweep.predict.prediction import predict_rows
 from meshsweep.results import comparison

@@ -1,0 +1,1 @@
+"""The work of the commands, which the command line and `meshsweep.api` share."""
