@@ -20,7 +20,7 @@ def speed(folder):
     for model, (gpus, seq_len, batch) in QUESTIONS.items():
         sizes = "--gpus", gpus, "--seq-len", seq_len, "--global-batch-size", batch
         wall_s, _, peak_mb = run("meshsweep", "best", model, "--system", "h100-sxm", *sizes)
-        under(f"best {model} on {gpus:,} GPUs", wall_s, 5, "s")
+        under(f"best {model} on {gpus:,} GPUs", wall_s, 3, "s")
         under("  its memory", peak_mb, 1000, "MB")
         experiment = {"model": model, "gpus": gpus, "seq_len": seq_len, "global_batch_size": batch}
         experiment |= {"trainer": "megatron", "trainer_options": {"script": "/m.py"}, "zero_stage": 1, "ep": "all"}

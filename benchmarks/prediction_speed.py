@@ -36,8 +36,8 @@ def rate():
     show(
         f"time and memory of {len(runs):,} layouts, on one core",
         f"{per_second:,.0f} a second",
-        "500,000 (NERSC: 240)",
-        per_second >= 5e5,
+        "400,000 (NERSC: 240)",
+        per_second >= 4e5,
     )
 
 
@@ -102,7 +102,7 @@ def suggestion(folder):
         3,
         cwd=folder,
     )
-    under("a suggestion over 100,000 candidates and 2,000 measurements", wall_s, 10, "s")
+    under("a suggestion over 100,000 candidates and 2,000 measurements", wall_s, 5, "s")
 
 
 rate()

@@ -10,7 +10,7 @@ from prediction_accuracy import defaults_without
 from shared import measured_runs, show
 
 from meshsweep.report.canvas import finish, look, panels, styled
-from meshsweep.search.suggestion import suggest
+from meshsweep.search.suggestion import suggestions
 from meshsweep.spec.settings.system import load_system
 
 BUDGET = 6
@@ -22,7 +22,7 @@ def guided(cell, known, system=None, budget=BUDGET):
     best = max(row.get("tok/s/gpu", 0.0) for _, row in cell)
     # Once the best is found, more runs change nothing here.
     while len(found) < budget and not any(row.get("tok/s/gpu") == best for _, row in found):
-        if not (chosen := suggest([run for run, _ in cell], [*known, *found], system, 1)):
+        if not (chosen := suggestions([run for run, _ in cell], [*known, *found], system, 1).indices):
             break
         found.append(cell[chosen[0]])
     return found

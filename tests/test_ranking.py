@@ -7,7 +7,7 @@ import pytest
 from meshsweep.results.comparison import compare
 from meshsweep.results.ranking import contests
 from meshsweep.results.words import workload_titles
-from meshsweep.search.suggestion import suggest
+from meshsweep.search.suggestion import suggestions
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run, contest_of, rates
@@ -50,6 +50,6 @@ def test_the_ranking_and_a_comparison_both_take_the_median_of_repeats():
 def test_suggestions_take_turns_among_a_model_s_sequence_lengths():
     candidates = [replace(run, seq_len=seq_len) for seq_len in (1024, 8192) for run in (RUN, OTHER_LAYOUT)]
     system = load_system("h100-sxm")
-    assert [candidates[index].seq_len for index in suggest(candidates, [], system, 2)] == [1024, 8192]
-    (index,) = suggest(candidates, [(RUN, measured(RUN, 0.1))], system, 1)
+    assert [candidates[index].seq_len for index in suggestions(candidates, [], system, 2).indices] == [1024, 8192]
+    (index,) = suggestions(candidates, [(RUN, measured(RUN, 0.1))], system, 1).indices
     assert candidates[index].seq_len == 8192

@@ -101,7 +101,7 @@ class Question:
     min_fit_chance: float = LIKELY_TO_FIT
 
     def settings(self, trainer: str, site: Site) -> dict[str, Any]:
-        """Of the experiment that asks the same."""
+        """The settings of the experiment that asks the same."""
         if unknown := next((name for name in self.axes if name not in (*AXES, "dtype")), None):
             raise InputError(f"{unknown} is no axis; {suggestion(unknown, AXES)}")
         if self.global_batch_tokens is None and self.global_batch_size is None:

@@ -98,7 +98,7 @@ class CostModel:
         tp: int = 1,
         recompute: str = "none",
     ) -> Costs:
-        """Of one `layer` (an encoder's, for T5), one layer of another kind, the `embedding` or the `head`."""
+        """The costs of a `layer` (an encoder's, for T5), a layer of another kind, the `embedding` or the `head`."""
         key = _key(part, tp, recompute)
         if key not in self._surfaces:
             known = ", ".join(
@@ -118,7 +118,7 @@ class CostModel:
         return Costs(code=found.pop("standing"), parameter_mib=np.full(sizes[0].shape, surface.parameter_mib), **found)
 
     def stage(self, parts: Mapping[str, int], *sizes: ArrayLike, tp: int = 1, recompute: str = "none") -> Costs:
-        """Of parts in a row, such as `{"embedding": 1, "layer": 8}`. Its standing is the worst of theirs."""
+        """The costs of parts in a row, such as `{"embedding": 1, "layer": 8}`. Its standing is the worst of theirs."""
         found = [(self.part(name, *sizes, tp=tp, recompute=recompute), count) for name, count in parts.items() if count]
         if not found:
             raise InputError("a stage needs at least one part")

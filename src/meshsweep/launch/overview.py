@@ -86,7 +86,7 @@ def detail_of(row: Row) -> str:
 
 
 def result_of(tree: Tree, config: Config, run: Run) -> Row:
-    """Of a run that has ended. Its result.csv is one file in place of many, but comes a moment later.
+    """The row of a run that has ended. Its result.csv is one file in place of many, but comes a moment later.
 
     Empty if the folder is damaged, which the rule that parses it reports.
     """

@@ -74,7 +74,7 @@ def _figures(folder: Path, training: Training) -> Row:
 
 
 def harvest(folder: Path, training: Training) -> None:
-    """Of a trial that ended well. A figure is given only if every rank logged it, since any may be the worst."""
+    """Writes a finished trial's row. It has a figure only if every rank logged it, since any may be the worst."""
     ranks = [_figures(folder / f"rank_{rank}", training) for rank in _ranks(training)]
     row = {name: max(rank[name] for rank in ranks) for name in ranks[0] if all(rank.get(name) for rank in ranks)}
     row |= {"dry_run_fits": True, "dry_run_device": read_environment(folder).get("device_name")}

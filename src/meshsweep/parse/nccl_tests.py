@@ -54,7 +54,7 @@ class _Test:
 
     @property
     def ranks(self) -> int:
-        """Of one group, where the test splits them. Lines of the list may be lost."""
+        """The ranks of one group, where the test splits them. Lines of the list may be lost."""
         return (max(self.hosts, default=-1) + 1) // max(1, len(self.groups))
 
     def add(self, match: re.Match[str]) -> None:

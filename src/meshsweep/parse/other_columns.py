@@ -49,7 +49,7 @@ def _words(name: str) -> str:
 
 
 def _column_meant_by(name: str) -> str:
-    """Of the columns on a run's settings, the one that this is another name for, or a slip of."""
+    """The column of a run's settings that this is another name for, or a slip of."""
     words = _words(name)
     known = next((column for column, pattern in _OTHER_NAMES.items() if re.fullmatch(pattern, words)), "")
     return known or next(iter(difflib.get_close_matches(words, [*SHAPE, *AXES], n=1, cutoff=0.85)), "")

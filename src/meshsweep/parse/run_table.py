@@ -1,5 +1,6 @@
 """Reading a run table that a user hands us."""
 
+import itertools
 import math
 import typing
 from collections.abc import Sequence
@@ -61,7 +62,7 @@ def read_run_table(path: Path, ignoring_results: bool = False, text: str | None 
 def _check_column(sheet: Sheet, name: str) -> None:
     if name not in (*_CHOICES, *_COUNTS, *_RATES, "trainer", "constants", "format_version"):
         return
-    for value in {row.get(name) for row in sheet.rows} - {None}:
+    for value in set(map(dict.get, sheet.rows, itertools.repeat(name))) - {None}:
         clean, problem = value, ""
         if name == "format_version" and isinstance(value, int) and value > FORMAT_VERSION:
             raise InputError(f"{sheet.path}: format {value} is from a newer meshsweep; upgrade to read it")

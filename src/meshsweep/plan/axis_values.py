@@ -18,7 +18,7 @@ def divisors(number: int) -> list[int]:
 
 
 def all_values(name: str, shape: Shape, gpus: int) -> Sequence[Any]:
-    """Of any axis but `dp` and the batch's two."""
+    """Every value of an axis, for any but `dp` and the batch's two."""
     axis = AXES[name]
     if axis.kind is bool:
         return (axis.default, not axis.default)
@@ -37,6 +37,6 @@ def all_values(name: str, shape: Shape, gpus: int) -> Sequence[Any]:
 
 
 def within_fast_domain(degrees: Sequence[int], system: System, gpus: int) -> Sequence[int]:
-    """Those whose groups never reach beyond the fast network."""
+    """The degrees whose groups never reach beyond the fast network."""
     domain = system.domain_for(gpus) or gpus
     return [degree for degree in degrees if gpus <= domain or domain % degree == 0]

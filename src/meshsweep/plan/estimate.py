@@ -35,7 +35,7 @@ def wall_s(job: Job, system: System) -> float:
 
 
 def gpu_hours(config: Config, runs: Iterable[Run]) -> float:
-    """Of the training runs, as if none failed. A guided search spends no more than its budget."""
+    """The training runs' cost, as if none failed. A guided search spends no more than its budget."""
     hours: dict[str, dict[object, list[float]]] = {}
     for run in runs:
         experiment = config.experiments[run.experiment]

@@ -52,7 +52,7 @@ class Space:
 
     @staticmethod
     def of(start: Run, system: System, experiment: Experiment) -> "Space":
-        """Of an experiment with `all_axes`."""
+        """The layouts that an experiment with `all_axes` may search."""
         limits = {name: given for name in AXES if (given := experiment.given(name))}
         return Space(start, system, experiment, [name for name in AXES if name not in FOLLOWING_AXES], limits)
 
@@ -136,7 +136,7 @@ class Space:
                 yield {"tp": tp, "pp": pp, "cp": cp}
 
     def neighbours(self, layout: Layout) -> Iterator[Layout]:
-        """Those that differ in one axis, or in two that only work together."""
+        """The layouts that differ in one axis, or in two that only work together."""
         changes = [{name: value} for name, values in self._values.items() for value in values]
         for schedule, stages in itertools.product(self.values("pp_schedule"), self.values("virtual_stages")):
             if layout.pp > 1 and schedule in LOOPED_SCHEDULES and schedule != layout.pp_schedule:

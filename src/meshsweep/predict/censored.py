@@ -17,7 +17,7 @@ class Posterior(NamedTuple):
 
 
 def posterior(slopes: Values, offsets: Values, signs: Values, noise: Values, outliers: Values) -> Posterior:
-    """Of steps that are standard normal beforehand. Each value is its offset, plus its slopes times the steps.
+    """The posterior of standard normal steps. Each value is its offset, plus its slopes times the steps.
 
     A sign of 1 or -1 says on which side of zero the value lies, and a sign of 0 that it is zero. `outliers` is the
     chance that an observation means nothing.

@@ -18,7 +18,7 @@ def merged_share(runs: Runs) -> Values:
 
 
 def near_expert_ranks(runs: Runs, machine: Machine) -> tuple[Values, Values, Values]:
-    """Of `expert_tp`, of `ep` and of an expert's replicas, which fill a fast domain in that order."""
+    """How many ranks of `expert_tp`, `ep` and an expert's replicas share a fast domain, filled in that order."""
     room = np.floor(machine.fast_domain / runs.expert_tp)
     # Groups are not cut in two where a smaller whole number of ranks would fill the domain as well.
     near_ep = runs.ep / np.ceil(runs.ep / np.maximum(room, 1))
@@ -31,7 +31,7 @@ def exchange_s(exchange: ExpertExchange, runs: Runs, machine: Machine) -> Values
     ep, chosen, domains, merged = runs.ep, exchange.chosen, runs.ep / near, merged_share(runs)
 
     def copies(places: Values) -> Values:
-        """Of a token, over all places. A place with several of its experts needs only one."""
+        """Expected copies of one token that are sent across `places` GPUs or nodes."""
         reached = places * (1 - (1 - 1 / places) ** chosen)
         return np.where(runs.is_gathering, places, chosen + merged * (reached - chosen))
 

@@ -18,7 +18,7 @@ _PIPELINES_FOR_A_SPLIT = 5
 
 
 def _other_splits(system: System, trainer: str, runs: Sequence[Run]) -> list[StageSplit]:
-    """Those that would give the trainer's runs other stages than its own split, and than each other."""
+    """The stage splits that would give the trainer's runs other stages than its own split, and than each other."""
     pipelined = [run for run in runs if run.trainer == trainer and run.layout.pp > 1]
     if trainer == "native" or "stage_split" in given_habits(trainer, system) or len(pipelined) < _PIPELINES_FOR_A_SPLIT:
         return []

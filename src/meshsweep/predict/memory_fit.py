@@ -102,7 +102,7 @@ class MemoryFit:
         return fullness, np.sqrt(((slopes @ covariance) * slopes).sum(1) + self.noise**2)
 
     def chances(self, runs: Sequence[Run]) -> Values:
-        """Of fitting. Unlike `predicted_fit_chance`, it knows which kinds of layout the evidence says little about."""
+        """Each run's chance of fitting, with more doubt for kinds of layout that the evidence says little about."""
         return fit_chance(*self.spread(runs)) if self.system.memory_gib else np.ones(len(runs))
 
 

@@ -23,7 +23,7 @@ class Group:
 
 
 def _usable_share(machine: Machine, near: Values) -> Values:
-    """Of a GPU's fast bandwidth. In a mesh, a group has only the links between its own members."""
+    """The usable share of a GPU's fast bandwidth. In a mesh, a group has only the links between its own members."""
     if np.all(machine.fast_links == 1):
         return 1.0
     # A rank that is alone in its domain uses no fast link, so the mesh does not limit it.

@@ -120,7 +120,7 @@ class Runs:
 
     @functools.cached_property
     def tokens(self) -> Values:
-        """Of a micro-batch, on one context-parallel rank."""
+        """The tokens of a micro-batch on one context-parallel rank."""
         return self.samples * np.ceil(self.seq / self.cp)
 
     @functools.cached_property

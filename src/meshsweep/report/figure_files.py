@@ -16,7 +16,7 @@ _OF_ANY_SWEEP = (
 
 
 def figure_names(config: Config) -> list[str]:
-    """Those that the report of this config may have."""
+    """The figures that the report of this config may have."""
     return [
         *_OF_ANY_SWEEP,
         *(f"longest_{name}" for name, experiment in config.experiments.items() if experiment.longest),

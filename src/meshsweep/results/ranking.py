@@ -26,7 +26,7 @@ def noise(*rows: Row) -> float:
 
 
 def chance_as_exported(row: Row) -> float:
-    """That a completed run also fits as a training, whose router is not forced to balance the experts."""
+    """The chance that a completed run also fits as a training, whose router is not forced to balance the experts."""
     natural = row.get("predicted_natural_fit_chance")
     return 1.0 if natural is None else min(1.0, natural / (row.get("predicted_fit_chance") or 1.0))
 

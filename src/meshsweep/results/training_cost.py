@@ -43,7 +43,7 @@ def unused_figures(system: System) -> str:
 
 
 def training_cost(tokens_per_s_per_gpu: float, gpus: int, train_tokens: int | None, system: System) -> Row:
-    """Those of `COST_COLUMNS` whose inputs are known. Money and energy include the time that failures take."""
+    """The `COST_COLUMNS` whose inputs are known. Money and energy include the time that failures take."""
     if unused := unused_figures(system):
         warnings.warn(unused, InputWarning, stacklevel=1)
     return _cost(tokens_per_s_per_gpu, gpus, train_tokens, system)

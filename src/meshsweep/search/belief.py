@@ -121,7 +121,7 @@ class Belief:
         )
 
     def chances(self, runs: Sequence[Run]) -> Values:
-        """Of fitting, with all that is in doubt about the trainer's habits."""
+        """Each run's chance of fitting, with all that is in doubt about the trainer's habits."""
         return self._memory.chances(runs)
 
     def log_times(self, groups: Sequence[Sequence[Run]]) -> Iterator[tuple[Values, Values]]:

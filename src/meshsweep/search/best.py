@@ -31,7 +31,7 @@ def known_speed(row: Row) -> float:
 
 
 def speed_ratio(row: Row, other: Row) -> float:
-    """Of the whole jobs' throughputs."""
+    """The ratio of the two whole jobs' throughputs."""
     return float(known_speed(row) * row["gpus"] / known_speed(other) / other["gpus"])
 
 
@@ -174,7 +174,7 @@ def _with_measured(ranking: list[tuple[Run, Row]], measured: Mapping[Run, Row], 
 
 
 def best_layouts(space: Space, results: Mapping[Run, Row]) -> Answer:
-    """Those that have the space's chance of fitting, or were seen to fit."""
+    """The fastest layouts that have the space's chance of fitting, or were seen to fit."""
     twins, results, proofs = _from_balanced(space, results), _of_space(space, results), MemoryProofs()
     for run in (run for run, row in results.items() if _is_ruled_out(row)):
         proofs.add(run)

@@ -108,7 +108,7 @@ def _row(config: Config, contest: Contest, contest_results: Mapping[Run, Row]) -
 
 
 def _mark_cheapest(rows: list[Row]) -> None:
-    """Of each model's GPU counts that meet the deadline, the one that trains it for the fewest GPU-hours in all."""
+    """Marks each model's GPU count that meets the deadline for the fewest GPU-hours in all."""
     groups: dict[object, list[Row]] = {}
     for row in (row for row in rows if row["gpu_hours_to_train"]):
         groups.setdefault((row["experiment"], row["system"], row["run_name"].rpartition("_")[2]), []).append(row)

@@ -64,7 +64,3 @@ def suggestions(
     misfits = [why_nothing_fits(its_runs, belief.system) for its_runs in explained.values()]
     misfits += [f"nothing fits in {len(hopeless) - _EXPLAINED} more cases"] if hopeless[_EXPLAINED:] else []
     return Suggestions([index for cell_turns in turns.values() for _, index in sorted(cell_turns)[:count]], misfits)
-
-
-def suggest(candidates: Sequence[Run], measured: Sequence[tuple[Run, Row]], system: System, count: int) -> list[int]:
-    return suggestions(candidates, measured, system, count).indices

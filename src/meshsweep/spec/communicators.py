@@ -9,7 +9,7 @@ COMMUNICATOR_BYTES = GIB // 2
 
 
 def communicators(run: Run) -> int:
-    """Those that carry a rank's tensors, the world's included."""
+    """The NCCL communicators that carry a rank's tensors, the world's included."""
     layout, split = run.layout, SequenceSplit.of(run)
     sizes = [layout.gpus, layout.tp, layout.pp, layout.zero_shards, layout.replicas // layout.zero_shards]
     sizes += [split.ulysses, split.ring]

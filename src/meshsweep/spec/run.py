@@ -1,6 +1,7 @@
 """A run: one model trained with one layout. It is a row of the run table."""
 
 import functools
+import operator
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +14,7 @@ from meshsweep.spec.models.anatomy import image_tokens
 from meshsweep.spec.models.constants import Constants, constants_field, constants_in_cell
 from meshsweep.spec.models.families import columns_of, make_shape
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Dtype, Precision, Shape
-from meshsweep.spec.records import from_plain, off_default
+from meshsweep.spec.records import off_default
 from meshsweep.spec.tables.columns import CONTEST, IDENTITY
 
 Row = dict[str, Any]
@@ -46,7 +47,7 @@ class Run:
     @property
     def identity(self) -> tuple[str, Layout]:
         """The same for two runs that measure the same thing, whatever they are called."""
-        return self.workload, self.layout.collapsed(self.shape)
+        return self.workload, _collapsed(self.layout, self.shape.num_experts > 0)
 
     @property
     def folder(self) -> Path:
@@ -55,7 +56,7 @@ class Run:
 
     @property
     def precision(self) -> Precision:
-        """That of its matrix multiplies, whose peak its MFU is a share of."""
+        """The precision of the run's matmuls, which selects the peak for MFU."""
         return self.dtype if self.layout.fp8 == "none" else "fp8"
 
     @property
@@ -102,19 +103,15 @@ class Run:
         seq_len = row.get("seq_len") or (image_tokens(shape) if shape.image_size and shape.patch_size else 0)
         if not seq_len:
             raise ValueError("seq_len is missing")
-        layout = {axis: value for axis in AXES if (value := row.get(axis)) is not None}
-        if not row.get("dp") and row.get("gpus"):
-            layout["dp"] = max(1, row["gpus"] // Layout(**layout).gpus)
-        if not row.get("batch_accumulation_per_replica"):
-            samples = row.get("global_batch_size") or (row.get("global_batch_tokens") or 0) // seq_len
-            count, spare = divmod(samples, Layout(**layout).global_batch_size)
-            if spare:
-                raise ValueError(f"dp x micro_batch_size must divide the global batch of {samples} samples")
-            layout["batch_accumulation_per_replica"] = max(1, count)
-        parsed = {"shape": shape, "layout": Layout(**layout), "seq_len": seq_len}
-        parsed["decoder_seq_len"] = (row.get("decoder_seq_len") or seq_len) if shape.num_decoder_layers else 0
-        parsed["constants"] = constants_in_cell(row.get("constants"), shape)
-        run = from_plain(Run, {**row, **parsed})
+        samples = row.get("global_batch_size") or (row.get("global_batch_tokens") or 0) // seq_len
+        run = Run(
+            shape,
+            _layout_of(row.get("gpus"), samples, *map(row.get, AXES)),
+            seq_len,
+            decoder_seq_len=(row.get("decoder_seq_len") or seq_len) if shape.num_decoder_layers else 0,
+            constants=constants_in_cell(row.get("constants"), shape),
+            **{name: value for name in _PLAIN_FIELDS if (value := row.get(name)) is not None},
+        )
         if run.layout.gpus != (row.get("gpus") or run.layout.gpus):
             raise ValueError(f"gpus is {row['gpus']}, but dp x tp x pp x cp is {run.layout.gpus}")
         return run
@@ -122,7 +119,9 @@ class Run:
 
 _CONTEST_WITHOUT_LABELS = tuple(name for name in CONTEST if name not in IDENTITY)
 _OF_WORKLOAD = ("experiment", "model", "seq_len", "decoder_seq_len", "dtype")
+_workload_of = operator.attrgetter(*_OF_WORKLOAD)
 _MAY_BE_EMPTY = frozenset(LLAMA_OPTIONS)
+_PLAIN_FIELDS = ("dtype", "trainer", "nnodes", "experiment", "model", "repeat")
 _SHAPE_FIELDS = tuple(Shape.__dataclass_fields__)
 _ZERO_IS_EMPTY = (
     "decoder_seq_len",
@@ -136,6 +135,24 @@ _ZERO_IS_EMPTY = (
 @functools.lru_cache(maxsize=4096)
 def _shape_of(*values: Any) -> Shape:
     return make_shape(dict(zip(_SHAPE_FIELDS, values, strict=True)))
+
+
+@functools.lru_cache(maxsize=65536)
+def _layout_of(gpus: int | None, samples: int, *values: Any) -> Layout:
+    """From a value or None for each axis. dp and the micro-batches may follow from the GPUs and the samples."""
+    layout = {axis: value for axis, value in zip(AXES, values, strict=True) if value is not None}
+    has_count = layout.get("batch_accumulation_per_replica")
+    if not layout.get("dp") and gpus:
+        layout["dp"] = max(1, gpus // Layout(**layout).gpus)
+    if not has_count:
+        count, spare = divmod(samples, Layout(**layout).global_batch_size)
+        if spare:
+            raise ValueError(f"dp x micro_batch_size must divide the global batch of {samples} samples")
+        layout["batch_accumulation_per_replica"] = max(1, count)
+    return Layout(**layout)
+
+
+_collapsed = functools.lru_cache(maxsize=65536)(Layout.collapsed_for)
 
 
 @functools.cache
@@ -156,7 +173,7 @@ def contest_of(run: Run | Mapping[str, Any], is_labelled: bool = True) -> tuple[
     """Runs, or rows, with the same contest do the same work on the same devices, so the fastest of them wins."""
     if isinstance(run, Run):
         sizes = run.layout.global_batch_size, run.layout.gpus
-        return _contest_of_run(run.shape, is_labelled, *(getattr(run, name) for name in _OF_WORKLOAD), *sizes)
+        return _contest_of_run(run.shape, is_labelled, *_workload_of(run), *sizes)
     names = CONTEST if is_labelled else _CONTEST_WITHOUT_LABELS
     return tuple((run.get(name) or None) if name in _MAY_BE_EMPTY else run.get(name) for name in names)
 

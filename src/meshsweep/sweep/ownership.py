@@ -24,7 +24,7 @@ _RULE_LOGS = ("plan", "calibrate", "summarize_all", "recommend", "draw_report", 
 
 
 def summary_files(tree: Tree, config: Config) -> list[Path]:
-    """Those that `meshsweep summarize` may write. Of the ones for a GPU count, only such as exist."""
+    """The files that `meshsweep summarize` may write. A GPU count's summary is listed only if it exists."""
     files = [tree.report, tree.summary, tree.fitted_system, tree.recommendations]
     for name, experiment in config.experiments.items():
         files += (tree.summaries / name).glob("*_GPUS/*_GPUS_summary_results.csv")

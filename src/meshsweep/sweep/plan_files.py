@@ -31,7 +31,7 @@ class PlanFiles:
         return self.folder / f"round_{number}.csv"
 
     def jobs(self, number: int | str) -> Path:
-        """Those of a round's jobs that were still to do."""
+        """The list of a round's jobs that were still to do."""
         return self.folder / f"jobs_{number}.csv"
 
     @property

@@ -202,7 +202,7 @@ class Sweep:
         return next(number for number in itertools.count(1) if not self.round(number))
 
     def runs(self) -> list[Run]:
-        """Those of every round so far that have a folder."""
+        """The runs of every round so far that have a folder."""
         return [run for runs in self._rounds for run, row in runs.items() if "status" not in row]
 
     def finished_tasks(self) -> list[Task]:
@@ -235,7 +235,7 @@ class Sweep:
         return self.invocation.declare_inputs(folder, inputs, folder in self.pending)
 
     def trial_verdicts(self, folder: Path) -> list[Path]:
-        """Of a run's trial, if one is due or was made for this plan."""
+        """The verdict file of a run's trial, if one is due or was made for this plan."""
         trial = self.tree.trial(folder.parents[1].name, folder.name)
         is_planned = trial != folder and trial in self._round_of
         return (

@@ -48,7 +48,7 @@ def _under(dispatcher: str, reason: str, holds: Callable[[Run], object]) -> Rule
 
 
 def dispatcher_rules(system: System) -> list[Rule]:
-    """Those of DeepEP and HybridEP."""
+    """The limits of DeepEP and HybridEP."""
     node, is_nvidia = system.gpus_per_node or _DEEPEP_HOST, not is_amd(system.gpu_model)
     is_ampere = system.generation == "ampere" or "A100" in system.gpu_model
 

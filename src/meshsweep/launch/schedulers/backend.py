@@ -87,12 +87,12 @@ class Backend(abc.ABC):
         return ""
 
     def broken_nodes(self, nodes: Sequence[str]) -> list[str]:
-        """Those that the scheduler itself has taken out of service."""
+        """The nodes that the scheduler itself has taken out of service."""
         return []
 
 
 def refusal(result: subprocess.CompletedProcess[str], kinds: Mapping[type[Unavailable], str]) -> Exception:
-    """Of the first kind whose pattern is in the message, or else final."""
+    """The error of the first kind whose pattern is in the message, or else `Rejected`."""
     found = (kind for kind, pattern in kinds.items() if re.search(pattern, result.stderr, re.IGNORECASE))
     return next(found, Rejected)(complaint(result))
 

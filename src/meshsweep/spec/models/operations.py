@@ -73,7 +73,7 @@ class Operation:
 
     @property
     def flops(self) -> Values:
-        """Of matrix products in the forward pass. The backward pass has twice as many."""
+        """The FLOPs of its matrix products in the forward pass. The backward pass has twice as many."""
         return 0
 
 

@@ -63,7 +63,7 @@ class Cluster(Section):
     exclude_file: ExistingPath | None = None
     """A file with more of them, one a line, as the target `health` writes it."""
     time_limit: Minutes | None = None
-    """Of a first attempt: minutes, `2h` or `01:30:00`. By default, 15 minutes plus four times the estimate."""
+    """For a first attempt, in minutes, `2h` or `01:30:00`. By default, 15 minutes plus four times the estimate."""
     host_memory_gib: Positive | None = None
     """Host memory on each node, for a first attempt. By default, the job's share of the node."""
     cpus_per_gpu: Count | None = None

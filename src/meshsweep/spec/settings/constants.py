@@ -20,7 +20,7 @@ class RopeScalingSection(Section):
     factor: Annotated[float, Field(ge=1)] | None = None
     """The ratio of the context to the one that the model was first trained on."""
     original_max_position_embeddings: Count | None = None
-    """That first context. `llama3` and `yarn` need it."""
+    """The context length of the model's first training. `llama3` and `yarn` need it."""
     low_freq_factor: Positive | None = None
     """`llama3`: by default 1."""
     high_freq_factor: Positive | None = None

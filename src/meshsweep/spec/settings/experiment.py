@@ -206,13 +206,13 @@ class Experiment(_WithAxes):
     seed: Index = 0
     """Fixes the weights and the data. With the built-in trainer they are the same under every layout."""
     learning_rate: Positive = 3e-4
-    """Of AdamW."""
+    """AdamW's learning rate."""
     grad_clip: Positive = 1.0
     """The largest gradient norm."""
     search: Literal["exhaustive", "guided"] = "exhaustive"
     """`guided` runs only the layouts that could win, and learns from each."""
     budget: GivenBudget = Budget()
-    """Of a guided search: runs for each model and GPU count, or a mapping of the keys below."""
+    """What a guided search may spend: runs for each model and GPU count, or a mapping of the keys below."""
     longest: GivenLongest = None
     """`seq_len`, `image_size` or `micro_batch_size`: finds the largest that fits. Or a mapping of the keys below."""
     train_tokens: Count | None = None

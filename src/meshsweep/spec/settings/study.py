@@ -53,7 +53,7 @@ class Study(Section):
     trainer: Literal["megatron", "native", "nanotron", "torchtitan"] = "megatron"
     """Whose habits of memory and overlap apply."""
     dtype: Dtype = "bf16"
-    """Of the weights and activations."""
+    """The dtype of the weights and activations."""
     zero_stage: OneOrMore[Annotated[Index, Field(le=3)]] = (1,)
     """The stages to choose from."""
     pp_schedule: OneOrMore[PpSchedule] = ("1f1b",)

@@ -45,7 +45,7 @@ class System(Section):
     peak_tflops: Annotated[dict[Precision, Positive], BeforeValidator(_for_every_dtype)] = Field(default_factory=dict)
     """Dense matrix TFLOP/s of one device, by dtype and for `fp8`. Where a dtype's is missing, it is measured."""
     memory_bandwidth_gbs: Positive | None = None
-    """Of one device. This and the keys below serve prediction."""
+    """One device's memory bandwidth. This and the keys below serve prediction."""
     fast_domain: Count | None = None
     """GPUs that share the fast network, such as NVLink. By default, `gpus_per_node`."""
     fast_link_gbs: Positive | None = None
@@ -75,7 +75,7 @@ class System(Section):
 
     @property
     def near_gpus(self) -> int | None:
-        """Those that share the fast network."""
+        """The GPUs that share the fast network."""
         return self.fast_domain or self.gpus_per_node
 
     @property

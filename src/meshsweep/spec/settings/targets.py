@@ -81,4 +81,4 @@ class Health(Section):
     tolerance: Annotated[float, Field(gt=0, lt=1)] = 0.15
     """A device or a node is slow when it is this share below the median of its peers."""
     message_bytes: Count | None = None
-    """Of the collectives. By default 256Mi on GPUs and 1Mi on CPU."""
+    """The size of the collectives' messages. By default 256Mi on GPUs and 1Mi on CPU."""

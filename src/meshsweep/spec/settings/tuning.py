@@ -35,9 +35,9 @@ class Tuning(Section):
     collective_us: Positive = 10
     """To start a collective, whatever its size."""
     fast_latency_us: Positive = 2.5
-    """Of one hop within a fast domain."""
+    """The latency of one hop within a fast domain."""
     slow_latency_us: Positive = 5
-    """Of one hop between fast domains."""
+    """The latency of one hop between fast domains."""
     host_layer_us: Positive = 1200
     """The host's time to issue one layer's forward and backward kernels. A smaller layer waits for it."""
     host_tp_us: Positive = 1000
@@ -47,7 +47,7 @@ class Tuning(Section):
     pipeline_hop_us: Positive = 200
     """The cost of passing a micro-batch on, besides its bytes."""
     step_overhead_ms: Positive = 5
-    """Of each step: the loss, clipping, logging."""
+    """A fixed time for each step: the loss, clipping, logging."""
     overlap_efficiency: Positive = 0.8
     """Share of the backward pass behind which gradients can be reduced."""
     reserved_gib: NotNegative = 2.5
@@ -86,7 +86,7 @@ class Calibration(Section):
     runs: int = 0
     """Completed runs that were fitted."""
     median_error: NotNegative | None = None
-    """Of the step time, as a share."""
+    """The median relative error of the step time."""
     interval: tuple[float, float] | None = None
     """The 5% and 95% points of log(measured / predicted), over 0.3 plus the share of the step that is not compute."""
     correction: Sequence[tuple[Positive, Positive, Positive, Positive, Positive, float]] = ()

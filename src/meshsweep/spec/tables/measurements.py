@@ -101,7 +101,7 @@ PROFILE_COLUMNS: dict[str, type] = {"rank": int, **{f"{name}_ms": float for name
 
 
 def trace_columns_for(rows: Sequence[Mapping[str, object]], columns: Iterable[str]) -> list[str]:
-    """Those of the expert exchange are left out where no rank has such time."""
+    """The columns of the expert exchange are left out where no rank has such time."""
     return [
         column for column in columns if not column.startswith(_EXCHANGE_TIMES) or any(column in row for row in rows)
     ]

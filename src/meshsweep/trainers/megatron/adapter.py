@@ -99,7 +99,7 @@ def _flags(training: Training) -> Flags:
 
 
 def flags_of(training: Training) -> list[list[str]]:
-    """Those that follow the user's arguments."""
+    """Our flags, which come after the user's arguments."""
     return as_words(_flags(training))
 
 

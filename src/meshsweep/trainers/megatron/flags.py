@@ -95,7 +95,7 @@ def layers_by_stage(run: Run) -> list[int]:
 
 
 def _recomputed_modules(run: Run) -> tuple[str, ...] | None:
-    """Those of NVIDIA's recipes, or else Megatron's default: `core_attn`, which frees nothing under flash attention."""
+    """The modules of NVIDIA's recipes. None leaves `core_attn`, which frees nothing under flash attention."""
     modules = ("mla_up_proj",) * bool(run.shape.kv_lora_rank) + ("moe_act", "layernorm") * bool(run.shape.num_experts)
     return modules + ("core_attn",) * (run.layout.attention == "plain") if modules else None
 
@@ -201,7 +201,7 @@ def recipe_flags(run: Run) -> Flags:
 
 
 def layout_flags(run: Run) -> Flags:
-    """Those that follow from the axes, and not from the model or the training."""
+    """The flags that follow from the axes, and not from the model or the training."""
     of_experts = {name: value for name, value in _expert_flags(run).items() if name in _EXPERT_LAYOUT}
     return _layout_flags(run) | of_experts | _fsdp_flags(run) | _precision_flags(run)
 

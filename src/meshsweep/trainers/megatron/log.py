@@ -315,5 +315,5 @@ def megatron_settings(text: str) -> Row:
 
 
 def peak_reserved_gib(path: Path) -> float:
-    """Of the rank that reserved the most, or 0 where none says."""
+    """The memory of the rank that reserved the most, or 0 where none says."""
     return max((float(mib) for block in line_blocks(path) for mib in _RESERVED_MIB.findall(block)), default=0) / 1024

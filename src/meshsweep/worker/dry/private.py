@@ -25,7 +25,7 @@ def is_in_backward() -> bool:
 
 
 def group_size(argument: Any) -> int | None:
-    """Of the process group that an operator's argument stands for."""
+    """The size of the process group that an operator's argument stands for."""
     if isinstance(argument, torch.ScriptObject) and "ProcessGroup" in argument._type().name():  # type: ignore[attr-defined]
         return dist.ProcessGroup.unbox(argument).size()
     return None

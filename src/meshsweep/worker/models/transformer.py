@@ -29,7 +29,7 @@ class Stretch:
         return Stretch(layers, layers.start == 0, layers.stop == shape.total_layers)
 
     def shared_weights(self, shape: Shape) -> set[str]:
-        """Those of its weights that another stage may hold too."""
+        """The names of its weights that another stage may hold too."""
         is_relative = anatomy_of(shape).positions == "relative"
         holds = {
             TIED_EMBEDDING: shape.tie_word_embeddings and (self.has_embedding or self.has_head),

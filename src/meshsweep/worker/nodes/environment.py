@@ -106,7 +106,7 @@ def _crowding(job: Job, ranks: Sequence[Mapping[str, Any]]) -> str:
 
 
 def _cores() -> int:
-    """Those that this process may run on, or fewer where a container has a quota."""
+    """The cores that this process may run on, or fewer where a container has a quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     limit = Path("/sys/fs/cgroup/cpu.max")
     quota_us, _, period_us = limit.read_text().partition(" ") if limit.exists() else ("max", "", "")

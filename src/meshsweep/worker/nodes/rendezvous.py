@@ -18,7 +18,7 @@ _POLL_S = 0.1
 def torch_variables(
     places: Sequence[Mapping[str, Any]], node: int, per_node: int, master_addr: str = ""
 ) -> dict[str, str]:
-    """Those that torchrun would set for every rank of this node. `master_addr` is the config's pattern."""
+    """The variables that torchrun would set for every rank of this node. `master_addr` is the config's pattern."""
     is_one_host = len({place["host"] for place in places}) == 1
     host = places[0]["host"]
     chosen = master_addr.format(host=host, short_host=host.partition(".")[0]) if len(places) > 1 else ""

@@ -55,7 +55,7 @@ def small_run(model: str, **columns: Any) -> Run:
 
 
 def largest_error(pairs: Iterable[tuple[str, torch.Tensor, torch.Tensor]], allowed: float) -> str:
-    """Of named pairs of a result and its reference, each relative to the reference's norm."""
+    """The worst error among named pairs of a result and its reference, each relative to the reference's norm."""
     found = [(name, result.detach().cpu().double(), wanted.detach().cpu().double()) for name, result, wanted in pairs]
     # A gradient that is zero in theory, such as that of the keys' bias, holds only rounding errors.
     least_norm = 0.01 * max(float(wanted.norm()) for *_, wanted in found)

@@ -52,7 +52,7 @@ def _see_gradients(sums: _Sums, trainer: Trainer) -> None:
 
 
 def _order(key: tuple[str, str]) -> tuple[bool, int, str]:
-    """That in which they are computed: activations from the first layer on, then gradients from the last."""
+    """The order of computing: activations from the first layer on, then gradients from the last."""
     kind, name = key
     unit, _, rest = name.partition(".")
     depth = int(rest.partition(".")[0]) if unit.endswith("layers") else 10**6 if unit == "head" else -1

@@ -112,7 +112,7 @@ class Stage:
     def loss(
         self, cross_entropy: CrossEntropy, output: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor
     ) -> torch.Tensor:
-        """Of the last stage's output: the sum over its targets, times `scale`."""
+        """The loss of the last stage's output: the sum over its targets, times `scale`."""
         if self.fused_head:
             return cross_entropy.with_head(self.fused_head, output, targets, scale)
         return cross_entropy(output, targets) * scale
