@@ -11,7 +11,7 @@ import numpy as np
 from meshsweep.predict.habits import given_habits, habits_of, is_known
 from meshsweep.predict.machine import Machine, tuning_of
 from meshsweep.predict.runs import Runs
-from meshsweep.spec.habits import HABIT_TABLE
+from meshsweep.spec.habits import HABIT_TABLE, Habits
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.habits import TrainerHabits
@@ -23,6 +23,8 @@ _KNOWN_LEEWAY, _NATIVE_LEEWAY = 0.5, 0.15
 _NUDGE = 1e-3
 # Arrays of this length stay in the processor's cache.
 CHUNK = 8192
+
+Model = Callable[[Runs, Machine], Values]
 
 
 class Figure(NamedTuple):
@@ -94,26 +96,25 @@ class Adjustable:
         kept = np.flatnonzero(is_kept).tolist()
         return replace(self, figures=[self.figures[i] for i in kept], applies=[self.applies[i] for i in kept])
 
-    def evaluate(self, model: Callable[[Runs, Machine, Values], Values], points: Values) -> Values:
-        """A row for each row of steps. `model` also gets the index of each run that it is given."""
+    def evaluate(self, model: Model, points: Values) -> Values:
+        """A row for each row of steps."""
         count, found = len(self.runs), []
         at_once = max(1, CHUNK // count)
+        # The points get an axis of their own, so what no moved figure touches is worked out once for all of them.
+        runs = self.runs[np.arange(count)[None]]
         for steps in (points[start : start + at_once] for start in range(0, len(points), at_once)):
-            index = np.tile(np.arange(count), len(steps))
-            runs, machine = self.runs[index], self.machine[index]
-            tuning, habits = vars(machine.tuning), dict(vars(runs.habits))
+            tuning, habits = dict(vars(self.machine.tuning)), dict(vars(runs.habits))
             for figure, applies, moves in zip(self.figures, self.applies, steps.T, strict=True):
                 if moves.any():
                     values = tuning if figure.trainer is None else habits
-                    change, old = np.outer(moves * figure.leeway, applies).ravel(), values[figure.name]
+                    change = (moves[:1] if (moves == moves[0]).all() else moves)[:, None] * figure.leeway
+                    change, old = change if applies.all() else change * applies, values[figure.name]
                     values[figure.name] = old * np.exp(change) if figure.is_factor else old + change
-            runs.habits = type(runs.habits)(**habits)
-            found.append(model(runs, replace(machine, tuning=SimpleNamespace(**tuning)), index).reshape(-1, count))
+            moved = replace(runs, habits=Habits(**habits)), replace(self.machine, tuning=SimpleNamespace(**tuning))
+            found.append(np.broadcast_to(model(*moved), (len(steps), count)))
         return np.vstack(found)
 
-    def slopes(
-        self, model: Callable[[Runs, Machine, Values], Values], steps: Values, nudge: float = _NUDGE
-    ) -> tuple[Values, Values]:
+    def slopes(self, model: Model, steps: Values, nudge: float = _NUDGE) -> tuple[Values, Values]:
         """The model's values, and their change for a step of each figure, as [runs, figures]."""
         # Downwards at the upper end, where a habit may not go on.
         signs = [

@@ -218,14 +218,14 @@ def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
     """By kind, at the worst moment of the worst rank."""
     lasting = _state_bytes(runs, machine) | {"buffers": _buffer_bytes(runs)}
     moments = _moments(runs, machine)
-    totals = np.stack([sum(moment) for moment in moments])
-    rank = (sum(lasting.values()) + totals.max(0)).argmax(0)
-    columns = np.arange(len(runs))
-    moment = totals[:, rank, columns].argmax(0)
+    *totals, held = np.broadcast_arrays(*map(sum, moments), sum(lasting.values()))
+    rank = (held + functools.reduce(np.maximum, totals)).argmax(0)
+    worst = (rank, *np.indices(rank.shape, sparse=True))
 
     def of_worst(values: Values) -> Values:
-        return np.broadcast_to(values, runs.rank.shape)[rank, columns]
+        return np.broadcast_to(values, held.shape)[worst]
 
+    moment = np.argmax([total[worst] for total in totals], 0)
     changing = {kind: np.choose(moment, [of_worst(getattr(peak, kind)) for peak in moments]) for kind in Peak._fields}
     found = {kind: of_worst(values) for kind, values in lasting.items()} | changing
     return {kind: found[kind] * runs.habits.memory_scale for kind in KINDS}

@@ -53,13 +53,13 @@ class _Observations:
         signs, limits_gib, is_reserved = (np.array([each[column] for each in found]) for column in (1, 2, 3))
         return _Observations([each[0] for each in found], signs, limits_gib * GIB, is_reserved)
 
-    def excess(self, runs: Runs, machine: Machine, index: Values) -> Values:
+    def excess(self, runs: Runs, machine: Machine) -> Values:
         """The logarithm of the predicted bytes over the limit."""
         peak = peak_bytes(runs, machine)
         used = used_bytes(peak, machine, runs)
         reserved = used - machine.tuning.reserved_gib * GIB
-        measured = np.where(self.is_reserved[index], reserved, sum(peak.values()))
-        return np.log(np.where(self.signs[index] == _PEAK, measured, used) / self.limits_bytes[index])
+        measured = np.where(self.is_reserved, reserved, sum(peak.values()))
+        return np.log(np.where(self.signs == _PEAK, measured, used) / self.limits_bytes)
 
     def regress(self, slopes: Values, offsets: Values, noise: float) -> Posterior:
         outliers = np.select([self.signs == sign for sign in _OUTLIERS], list(_OUTLIERS.values()))
@@ -76,7 +76,7 @@ def _adjustable(system: System, runs: Sequence[Run], figures: Sequence[Figure]) 
     return Adjustable.of(runs, as_arrays(runs, system), machine_for(system, runs), figures)
 
 
-def _fullness(runs: Runs, machine: Machine, index: Values) -> Values:
+def _fullness(runs: Runs, machine: Machine) -> Values:
     return np.log(used_bytes(peak_bytes(runs, machine), machine, runs) / machine.capacity_bytes)
 
 

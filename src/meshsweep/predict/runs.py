@@ -78,7 +78,7 @@ class Runs:
     fast: dict[str, Values] | None = None
 
     def __len__(self) -> int:
-        return self.rank.shape[1]
+        return self.rank.shape[-1]
 
     def __getitem__(self, chosen: Any) -> "Runs":
         return sliced(self, chosen)

@@ -124,8 +124,10 @@ def step_terms(
         all_ranks_s = all_ranks_s + layers.count * layer_s
     busiest_s = rank_s.max(0)
 
+    is_busiest = list(rank_s == busiest_s)
+
     def of_busiest(values: Values) -> Values:
-        return np.select(list(rank_s == busiest_s), list(values))
+        return np.select(is_busiest, list(values))
 
     terms: dict[str, Values] = dict.fromkeys(TERMS, 0.0)
     for kind, layer_terms in kinds.items():

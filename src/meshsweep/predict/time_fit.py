@@ -9,7 +9,7 @@ import numpy as np
 import scipy
 
 from meshsweep.predict.evidence import RING_PASSES, Evidence
-from meshsweep.predict.figures import Adjustable, Figure, habit_figures, with_figures
+from meshsweep.predict.figures import Adjustable, Figure, Model, habit_figures, with_figures
 from meshsweep.predict.machine import Machine, is_cpu, missing_for_time, tuning_of
 from meshsweep.predict.memory import peak_bytes, used_bytes
 from meshsweep.predict.network import group
@@ -61,7 +61,6 @@ _NETWORK_RUNS = 10
 _MOST_STEPS = 6
 _WAITING_POWER, _MANY_RUNS = 3, 20
 
-Model = Callable[[Runs, Machine, Values], Values]
 
 
 class TimeFit(NamedTuple):
@@ -83,13 +82,10 @@ def _network_errors(rows: Sequence[Row], machine: Machine, node_gpus: Values) ->
 def log_time_model(runs: Runs, machine: Machine, is_trial: Values = False) -> Model:
     """For `Adjustable`. Memory is worked out once, since no figure of time moves it."""
     used = used_bytes(peak_bytes(runs, machine), machine, runs)
-    is_trial = np.broadcast_to(is_trial, len(runs))
 
-    def log_time(runs: Runs, machine: Machine, index: Values) -> Values:
-        terms = step_terms(runs, machine, used[index])
-        return np.log(
-            np.where(is_trial[index], sum(terms[name] for name in (*COMPUTE_TERMS, "host")), sum(terms.values()))
-        )
+    def log_time(runs: Runs, machine: Machine) -> Values:
+        terms = step_terms(runs, machine, used)
+        return np.log(np.where(is_trial, sum(terms[name] for name in (*COMPUTE_TERMS, "host")), sum(terms.values())))
 
     return log_time
 
