@@ -14,7 +14,7 @@ from pathlib import Path
 
 from shared import ROOT, cheap_sweep, rehearsal_cluster, show
 
-from meshsweep.launch.rehearsal import NODES
+from meshsweep.rehearsal.cluster import NODES
 from meshsweep.spec.tables.csv_files import read_own_csv
 
 # The lock and the notes lie outside the results, whose disk gets full. A run holds its lock for as long as it lives.

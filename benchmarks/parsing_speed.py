@@ -12,9 +12,9 @@ from pathlib import Path
 
 from shared import best_time_s, data, run, show, under
 
-from meshsweep.parse.steps import read_steps
-from meshsweep.parse.trace import breakdown, read_trace
-from meshsweep.parse.verdict import read_verdict
+from meshsweep.logs.steps import read_steps
+from meshsweep.logs.verdict import read_verdict
+from meshsweep.traces.breakdown import breakdown, read_trace
 
 TRACE = data("traces/hta-a100-8rank/rank-3.json.gz")
 

@@ -33,7 +33,7 @@ def data(name):
 
 
 def measured_runs(name):
-    from meshsweep.parse.run_table import read_run_table, runs_of
+    from meshsweep.table.run_table import read_run_table, runs_of
 
     folder = "published" if (data("published") / f"{name}.csv").exists() else "runs"
     sheet = read_run_table(data(f"{folder}/{name}.csv"))
@@ -121,7 +121,7 @@ def under(what, figure, limit, unit):
 
 @contextlib.contextmanager
 def rehearsal_cluster():
-    from meshsweep.launch.rehearsal import RehearsalCluster, missing_programs
+    from meshsweep.rehearsal.cluster import RehearsalCluster, missing_programs
 
     if missing_programs():
         print("skipped: SLURM is not installed")

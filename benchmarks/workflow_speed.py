@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 from shared import ROOT, data, example, run, show, sweep, under
 
-from meshsweep.launch.rehearsal import RehearsalCluster, missing_programs
+from meshsweep.rehearsal.cluster import RehearsalCluster, missing_programs
 from meshsweep.results.attempt import read_exit
 
 LARGE = {

@@ -44,14 +44,15 @@ def project(tmp_path):
 @pytest.fixture(scope="session")
 def data():
     folder = Path(os.environ.get("MESHSWEEP_DATA", ROOT.parent / "shared" / "data"))
+    why_not = "the reference data is not here; set MESHSWEEP_DATA to its folder"
     if not folder.exists():
-        pytest.skip("the reference data is not here; set MESHSWEEP_DATA to its folder")
+        (pytest.fail if os.environ.get("CI") and os.environ.get("MESHSWEEP_REQUIRE_TOOLS") else pytest.skip)(why_not)
     return folder
 
 
 @contextlib.contextmanager
 def _cluster(**options):
-    from meshsweep.launch.rehearsal import PACKAGES, RehearsalCluster, missing_programs
+    from meshsweep.rehearsal.cluster import PACKAGES, RehearsalCluster, missing_programs
 
     require(not missing_programs(), f"SLURM is not installed: apt-get install {PACKAGES}")
     # pytest's own folders have paths too long for a socket.

@@ -9,7 +9,7 @@ import typer.main
 
 from meshsweep import api
 from meshsweep.cli.main import app
-from meshsweep.launch.setting import settle
+from meshsweep.launch.resolved import settle
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.results.tree import Tree

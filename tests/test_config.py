@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from support import ROOT, native
 
 from meshsweep.errors import InputError
-from meshsweep.launch.setting import settle
+from meshsweep.launch.resolved import settle
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.settings.config import Config

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from support import IS_FIRST_ATTEMPT, ROOT, scripted, thorough, wait_for
 
-from meshsweep.launch.rehearsal import node_memory_mib
+from meshsweep.rehearsal.cluster import node_memory_mib
 from meshsweep.spec.tables.csv_files import read_own_csv, write_run_table
 
 pytestmark = pytest.mark.slow

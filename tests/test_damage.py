@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, require, scripted, thorough, wait_for
 
-from meshsweep.launch.rehearsal import missing_programs
+from meshsweep.rehearsal.cluster import missing_programs
 
 pytestmark = pytest.mark.slow
 GATE = "while [ ! -e open ]; do sleep 0.1; done"

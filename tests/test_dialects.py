@@ -7,8 +7,8 @@ import pytest
 from support import ROOT, require
 
 from meshsweep.importing.sources import import_rows, raise_it
-from meshsweep.parse.dialects import ANY_STEP, STEP_BEGINNINGS
-from meshsweep.parse.steps import read_steps
+from meshsweep.logs.dialects import ANY_STEP, STEP_BEGINNINGS
+from meshsweep.logs.steps import read_steps
 from meshsweep.results.attempt import LOG_FILE
 from meshsweep.results.harvest import write_steps_from_log
 from meshsweep.results.outcome import read_steps as read_step_table

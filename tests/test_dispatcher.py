@@ -10,11 +10,11 @@ from meshsweep.errors import InputError
 from meshsweep.launch import dispatcher as dispatching
 from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.node_faults import NodeFaults
-from meshsweep.launch.schedulers.backend import Backend, Closed, NotNow, OverLimit, Rejected, Seen, Unavailable
-from meshsweep.launch.site import Site
 from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.results.attempt import read_attempt
 from meshsweep.results.judge import Ending
+from meshsweep.schedulers.backend import Backend, Closed, NotNow, OverLimit, Rejected, Seen, Unavailable
+from meshsweep.schedulers.site import Site
 from meshsweep.spec.job import Job, Placement, Training
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.families import PRESETS

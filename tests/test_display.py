@@ -18,11 +18,11 @@ import pytest
 from rich.console import Console
 from support import ROOT, rows_in, scripted, wait_for
 
-from meshsweep.launch.overview import JobState, Overview, Standings
+from meshsweep.display.drawing import draw
+from meshsweep.display.overview import JobState, Overview, Standings
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
-from meshsweep.sweep.display import draw
 
 RUN = ("meshsweep", "run", "--configfile", "sweep.yaml")
 INTERRUPTED = "meshsweep: the sweep was interrupted; the same command goes on from here"

@@ -8,7 +8,6 @@ from training import fingerprinted, make_run, reducing_experts_as_if_dense, send
 
 from meshsweep import api
 from meshsweep.errors import InputError, InputWarning
-from meshsweep.parse.run_table import completed
 from meshsweep.plan.fallback import smaller
 from meshsweep.results.parity import disagreement, first_differing_layer
 from meshsweep.spec.layout import Layout
@@ -16,6 +15,7 @@ from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import load_system
 from meshsweep.spec.tables.csv_files import read_own_csv
+from meshsweep.table.run_table import completed
 from meshsweep.worker.models.experts import AUXILIARY_LOSS_WEIGHT, MixtureOfExperts
 from meshsweep.worker.parallel.fp8 import Fp8
 

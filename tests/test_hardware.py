@@ -7,10 +7,10 @@ from test_megatron_adapter import MEGATRON, started, training_of
 
 from meshsweep import api
 from meshsweep.errors import InputError
-from meshsweep.launch.schedulers.slurm_options import srun
-from meshsweep.launch.script import environment_lines
-from meshsweep.launch.site import Request
 from meshsweep.predict.prediction import machine_for, predict_rows
+from meshsweep.schedulers.script import environment_lines
+from meshsweep.schedulers.site import Request
+from meshsweep.schedulers.slurm_options import srun
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.system import load_system
 from meshsweep.trainers.megatron.adapter import MegatronOptions

@@ -6,10 +6,10 @@ import pytest
 
 from meshsweep.launch.node_faults import NodeFaults, blame
 from meshsweep.launch.retries import next_attempt
-from meshsweep.launch.schedulers.slurm_site import hostnames, seconds
-from meshsweep.launch.site import Site
 from meshsweep.results.attempt import Attempt
 from meshsweep.results.judge import Ending, judge
+from meshsweep.schedulers.site import Site
+from meshsweep.schedulers.slurm_site import hostnames, seconds
 from meshsweep.spec.status import STATUS_OF_CAUSE, Verdict
 
 

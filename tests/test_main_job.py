@@ -11,7 +11,7 @@ import pytest
 from odd_models import FILLED, config_of, fill_in, save_reference
 from support import ROOT, require, wait_for
 
-from meshsweep.parse.steps import read_steps
+from meshsweep.logs.steps import read_steps
 
 
 def write_text_and_tokenizer(folder):

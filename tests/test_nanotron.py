@@ -16,7 +16,7 @@ import pytest
 import yaml
 from pydantic import ValidationError
 
-from meshsweep.parse.verdict import read_verdict
+from meshsweep.logs.verdict import read_verdict
 from meshsweep.spec.job import Placement, Training
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.counts import parameter_count

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import rows_in
 
+from meshsweep import streams
 from meshsweep.errors import InputError
-from meshsweep.parse import streams
-from meshsweep.parse.nccl_tests import read_network
-from meshsweep.parse.steps import read_steps
-from meshsweep.parse.verdict import read_verdict
+from meshsweep.logs.nccl_tests import read_network
+from meshsweep.logs.steps import read_steps
+from meshsweep.logs.verdict import read_verdict
 
 LINES = {
     "megatron": " iteration {step:8}/     100 | consumed samples: 8 | elapsed time per iteration (ms): {ms}.0/7.0 | lm loss: {loss:E} |",

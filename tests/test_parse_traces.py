@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from support import rows_in
 
 from meshsweep.errors import InputError
-from meshsweep.parse import trace_events
-from meshsweep.parse.trace import breakdown, read_trace
-from meshsweep.parse.trace_ranks import per_step, read_ranks
+from meshsweep.traces import events as trace_events
+from meshsweep.traces.breakdown import breakdown, read_trace
+from meshsweep.traces.ranks import per_step, read_ranks
 
 NAMES = {
     "compute": ("kernel", "gemm"),

@@ -6,7 +6,6 @@ from support import native
 
 from meshsweep import api
 from meshsweep.errors import InputError
-from meshsweep.parse.run_table import read_run_table, runs_of
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.predict.calibration import as_yaml, calibrate
 from meshsweep.predict.evidence import Evidence
@@ -20,6 +19,7 @@ from meshsweep.spec.settings.system import load_system
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.tables.csv_files import write_run_table
 from meshsweep.studies.search import best_layouts
+from meshsweep.table.run_table import read_run_table, runs_of
 
 H100 = load_system("h100-sxm")
 

@@ -12,7 +12,7 @@ import pytest
 import surface
 from support import ROOT, rows_in, scripted
 
-from meshsweep.launch.setting import settle
+from meshsweep.launch.resolved import settle
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.results.attempt import Attempt

@@ -9,11 +9,11 @@ import types
 import pytest
 
 from meshsweep.errors import InputError
-from meshsweep.launch.schedulers.backend import Closed, NotNow, OverLimit, Rejected, Unavailable
-from meshsweep.launch.schedulers.registry import open_backend
-from meshsweep.launch.script import Script
-from meshsweep.launch.site import Request
 from meshsweep.results.attempt import Attempt
+from meshsweep.schedulers.backend import Closed, NotNow, OverLimit, Rejected, Unavailable
+from meshsweep.schedulers.registry import open_backend
+from meshsweep.schedulers.script import Script
+from meshsweep.schedulers.site import Request
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.sweep import internals
 

@@ -11,9 +11,9 @@ import pytest
 import yaml
 from support import IS_FIRST_ATTEMPT, ROOT, require, scripted, wait_for
 
-from meshsweep.launch.rehearsal import missing_programs, node_memory_mib
-from meshsweep.launch.schedulers.options import with_site_options
-from meshsweep.launch.site import Request
+from meshsweep.rehearsal.cluster import missing_programs, node_memory_mib
+from meshsweep.schedulers.options import with_site_options
+from meshsweep.schedulers.site import Request
 from meshsweep.worker.nodes.cores import cores_near_gpus
 from meshsweep.worker.nodes.rendezvous import torch_variables
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from support import PATTERN, scripted
 
 from meshsweep import api
-from meshsweep.parse.timing import summarize_steps
+from meshsweep.logs.timing import summarize_steps
 from meshsweep.spec.tables.csv_files import read_own_csv
 
 WITH_LOSS = PATTERN + r" loss (?P<loss>\S+)"

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from meshsweep.parse.run_table import completed, read_run_table
 from meshsweep.predict.calibration import as_yaml
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.network import group
@@ -16,6 +15,7 @@ from meshsweep.spec.job import is_gpu_model
 from meshsweep.spec.models.families import PRESETS as MODELS
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import PRESETS, load_system
+from meshsweep.table.run_table import completed, read_run_table
 
 DEVICE_NAMES = {
     "a100-40gb": "NVIDIA A100-SXM4-40GB",

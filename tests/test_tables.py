@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 
 from meshsweep.errors import InputError
 from meshsweep.importing.sources import import_rows, raise_it
-from meshsweep.parse.run_table import read_run_table
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
 from meshsweep.spec.tables.csv_files import write_run_table
+from meshsweep.table.run_table import read_run_table
 
 
 def row_of(step_time_s, status="completed", **layout):

@@ -14,7 +14,7 @@ import pytest
 from pydantic import ValidationError
 from support import require
 
-from meshsweep.parse.timing import summarize_steps
+from meshsweep.logs.timing import summarize_steps
 from meshsweep.plan.validity import rules_for
 from meshsweep.results.attempt import LOG_FILE
 from meshsweep.results.harvest import write_steps_from_log

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from meshsweep.importing.logs import read_log
-from meshsweep.parse.steps import read_steps
-from meshsweep.parse.verdict import read_verdict
+from meshsweep.logs.steps import read_steps
+from meshsweep.logs.verdict import read_verdict
 
 CASES = Path(__file__).parent / "cases"
 TRAINING = """

@@ -3,7 +3,7 @@ import pytest
 from support import native
 
 from meshsweep.errors import InputWarning
-from meshsweep.launch.setting import settle
+from meshsweep.launch.resolved import settle
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.predict.evidence import Evidence

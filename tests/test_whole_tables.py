@@ -11,8 +11,8 @@ from typer.testing import CliRunner
 
 from meshsweep.cli.main import app
 from meshsweep.errors import InputError, InputWarning
-from meshsweep.parse.run_table import read_run_table
 from meshsweep.spec.tables.csv_files import to_csv
+from meshsweep.table.run_table import read_run_table
 
 RUN = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
 RUN |= {"vocab_size": 256, "seq_len": 16, "dp": 2, "micro_batch_size": 1, "batch_accumulation_per_replica": 2}

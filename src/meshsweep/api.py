@@ -21,10 +21,8 @@ from meshsweep.commands.sources import AnySystem, Source, as_system
 from meshsweep.errors import InputError, InputWarning
 from meshsweep.files import refuse_to_overwrite
 from meshsweep.importing.sources import import_rows, is_run_table, raise_it
-from meshsweep.parse.run_table import completed
 from meshsweep.predict.prediction import with_predictions
 from meshsweep.results.comparison import COMPARISON_COLUMNS
-from meshsweep.results.frames import to_frame
 from meshsweep.results.summary import in_summary_order, results_of
 from meshsweep.results.tree import Tree
 from meshsweep.spec.settings.config import Config
@@ -34,6 +32,8 @@ from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.soundness import LIKELY_TO_FIT
 from meshsweep.spec.tables.columns import PREDICTION
 from meshsweep.spec.tables.csv_files import run_table_columns, to_csv, versioned
+from meshsweep.table.frames import to_frame
+from meshsweep.table.run_table import completed
 
 if TYPE_CHECKING:
     from meshsweep.commands.exporting import Export

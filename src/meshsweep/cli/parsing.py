@@ -16,7 +16,7 @@ Logs = Annotated[list[Path], typer.Argument(metavar="LOG...", help="Plain or gzi
 @app.command()
 def verdict(logs: Logs, output: Output = None) -> None:
     """How each job ended, judged by its first real failure."""
-    from meshsweep.parse.verdict import read_verdict
+    from meshsweep.logs.verdict import read_verdict
 
     batch, rows = Batch(), []
     for log in logs:
@@ -34,8 +34,8 @@ def trace(
     output: Output = None,
 ) -> None:
     """Where each rank's time went, from PyTorch profiler traces."""
-    from meshsweep.parse.trace_ranks import read_ranks, trace_files
     from meshsweep.spec.tables.measurements import TRACE_COLUMNS, trace_columns_for
+    from meshsweep.traces.ranks import read_ranks, trace_files
 
     batch, files = Batch(), []
     for path in paths:
@@ -52,7 +52,7 @@ def trace(
 @app.command()
 def steps(log: Annotated[Path, typer.Argument(help="Plain or gzipped.")], output: Output = None) -> None:
     """One row a training step, from the log of any trainer that meshsweep knows, such as Megatron-LM."""
-    from meshsweep.parse.steps import STEP_LOG_COLUMNS, read_steps
+    from meshsweep.logs.steps import STEP_LOG_COLUMNS, read_steps
 
     show(read_steps(log), STEP_LOG_COLUMNS, output)
 
@@ -60,7 +60,7 @@ def steps(log: Annotated[Path, typer.Argument(help="Plain or gzipped.")], output
 @app.command()
 def network(logs: Logs, output: Output = None) -> None:
     """Time and bandwidth by message size, from the output of nccl-tests or rccl-tests."""
-    from meshsweep.parse.nccl_tests import read_network
+    from meshsweep.logs.nccl_tests import read_network
     from meshsweep.spec.tables.measurements import NETWORK_COLUMNS
 
     batch, rows = Batch(), []

@@ -19,7 +19,7 @@ def start(
     accounting: Annotated[bool, typer.Option(help="With an accounting database.")] = True,
 ) -> None:
     """Start it, and print the line that points SLURM's commands at it: eval "$(meshsweep cluster start)"."""
-    from meshsweep.launch.rehearsal import RehearsalCluster
+    from meshsweep.rehearsal.cluster import RehearsalCluster
 
     cluster = RehearsalCluster(folder)
     cluster.start(accounting)
@@ -30,6 +30,6 @@ def start(
 @app.command()
 def stop(folder: Folder = Path("slurm-cluster")) -> None:
     """Cancel its jobs and stop it."""
-    from meshsweep.launch.rehearsal import RehearsalCluster
+    from meshsweep.rehearsal.cluster import RehearsalCluster
 
     RehearsalCluster(folder).stop()

@@ -162,7 +162,7 @@ def doctor(
     ] = False,
 ) -> None:
     """Check the config, the scheduler and the worker before a first sweep. Exits 1 on a problem."""
-    from meshsweep.launch.doctor import CHECK_COLUMNS, examine
+    from meshsweep.commands.doctor import CHECK_COLUMNS, examine
 
     if selftest:
         say("The self-test takes some minutes once its job has started.")

@@ -11,7 +11,7 @@ from meshsweep.cli.output import say, show
 from meshsweep.errors import InputError, suggestion
 
 if TYPE_CHECKING:
-    from meshsweep.launch.progress import Progress
+    from meshsweep.display.progress import Progress
     from meshsweep.results.tree import Tree
 
 app = typer.Typer()
@@ -28,8 +28,8 @@ def status(
     logs: Annotated[str, typer.Option(metavar="STATUS", help="List the logs of this status or cause.")] = "",
 ) -> None:
     """Show counts by status, cause and GPU count, the jobs in flight, the best so far and parity mismatches."""
-    from meshsweep.launch.overview import printable
-    from meshsweep.launch.progress import COUNT_COLUMNS, look_at
+    from meshsweep.display.overview import printable
+    from meshsweep.display.progress import COUNT_COLUMNS, look_at
     from meshsweep.results.tree import Tree
     from meshsweep.spec.status import STATUS_OF_CAUSE, STATUSES
 
@@ -51,7 +51,7 @@ def status(
     if sys.stdout.isatty():
         from rich.console import Console
 
-        from meshsweep.sweep.display import draw
+        from meshsweep.display.drawing import draw
 
         Console().print("", draw(overview, _STATUS_LINES))
         lines = progress.remarks()
@@ -64,8 +64,8 @@ def status(
 def _follow_on_terminal(tree: "Tree", progress: "Progress") -> "Progress":
     from rich.live import Live
 
-    from meshsweep.launch.progress import look_at
-    from meshsweep.sweep.display import draw
+    from meshsweep.display.drawing import draw
+    from meshsweep.display.progress import look_at
 
     with Live(auto_refresh=False, transient=True) as live:
         live.console.show_cursor()

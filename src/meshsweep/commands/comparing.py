@@ -7,11 +7,11 @@ from meshsweep.commands.sources import AnySystem, Source, Warn, described_system
 from meshsweep.errors import InputError
 from meshsweep.predict.prediction import predict_rows
 from meshsweep.results import comparison
-from meshsweep.results.frames import grouped
 from meshsweep.results.tree import Tree
 from meshsweep.results.untried import PREDICTED, PREDICTED_OOM
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.columns import RESULT
+from meshsweep.table.frames import grouped
 
 _USAGE = "give two tables, or one table and two systems, as in --system h100-sxm --system b200"
 _BESTS_SAID = 12

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from meshsweep.commands.sources import AnySystem, Source, as_system
 from meshsweep.errors import InputError
-from meshsweep.launch.schedulers.local import Local
 from meshsweep.plan.dry_runs import checked_dry_run, trial_here
+from meshsweep.schedulers.local import Local
 from meshsweep.spec.job import Job, Placement, read_run
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.cluster import Cluster

@@ -7,7 +7,7 @@ from meshsweep.errors import InputError
 from meshsweep.export.folder import write_folder
 from meshsweep.launch.launcher import Launcher
 from meshsweep.launch.nccl_tests import saved_rows
-from meshsweep.launch.setting import Setting, settle_under_profile
+from meshsweep.launch.resolved import Setting, settle_under_profile
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan import estimate
 from meshsweep.plan.candidates import Candidates, find_candidates

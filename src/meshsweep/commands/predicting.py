@@ -6,8 +6,7 @@ from pathlib import Path
 
 from meshsweep.commands.sources import AnySystem, Source, Warn, described_system, warn_of_problems
 from meshsweep.errors import InputError
-from meshsweep.parse.nccl_tests import read_network
-from meshsweep.parse.spreadsheet import read_sheet
+from meshsweep.logs.nccl_tests import read_network
 from meshsweep.predict import explanation
 from meshsweep.predict.evidence import Evidence, step_time_of
 from meshsweep.predict.habits import is_known
@@ -18,6 +17,7 @@ from meshsweep.spec.settings.system import System, load_system
 from meshsweep.spec.soundness import with_doubt
 from meshsweep.spec.tables.columns import PREDICTION, RESULT
 from meshsweep.spec.tables.measurements import NETWORK_COLUMNS
+from meshsweep.table.spreadsheet import read_sheet
 
 
 def _layer_times(layer_costs: Path | None) -> Measured | None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from meshsweep.parse.run_table import fill_in, read_run_table, runs_of
-from meshsweep.parse.spreadsheet import Sheet
 from meshsweep.predict.machine import require_figures
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System, load_system
+from meshsweep.table.run_table import fill_in, read_run_table, runs_of
+from meshsweep.table.spreadsheet import Sheet
 
 AnySystem = str | os.PathLike[str] | Mapping[str, Any] | System
 Warn = Callable[[str], None]

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from meshsweep.launch.schedulers import pbs
-from meshsweep.launch.schedulers.options import names_in, with_site_options
-from meshsweep.launch.schedulers.slurm_options import sbatch_options, srun
-from meshsweep.launch.script import Script
-from meshsweep.launch.site import Request
+from meshsweep.schedulers import pbs
+from meshsweep.schedulers.options import names_in, with_site_options
+from meshsweep.schedulers.script import Script
+from meshsweep.schedulers.site import Request
+from meshsweep.schedulers.slurm_options import sbatch_options, srun
 from meshsweep.spec.job import Placement
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.values import split_options

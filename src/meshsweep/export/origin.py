@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.errors import InputError, suggestion
-from meshsweep.launch.setting import settled_cluster
+from meshsweep.launch.resolved import settled_cluster
 from meshsweep.results.tree import Tree
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.config import Config

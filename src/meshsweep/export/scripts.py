@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from meshsweep.errors import InputError
 from meshsweep.export.header import Header
-from meshsweep.launch.schedulers.slurm_options import TASK_VARIABLES
-from meshsweep.launch.script import environment_lines, needs_login_shell
+from meshsweep.schedulers.script import environment_lines, needs_login_shell
+from meshsweep.schedulers.slurm_options import TASK_VARIABLES
 from meshsweep.spec.job import Placement, Program
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.trainers import blanks

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from meshsweep.errors import InputError
 from meshsweep.launch.launcher import Task
-from meshsweep.launch.schedulers.slurm_site import hostnames
-from meshsweep.launch.setting import Setting
+from meshsweep.launch.resolved import Setting
 from meshsweep.launch.tasks import Tasks
+from meshsweep.schedulers.slurm_site import hostnames
 from meshsweep.spec.job import Job, Matmul, NetworkScan
 
 LOCAL_NODE = "this-machine"

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from meshsweep.errors import InputError
 from meshsweep.importing.logs import NO_ENDING, read_log, timing
-from meshsweep.parse.logged_parameters import parameter_doubt
-from meshsweep.parse.spreadsheet import read_sheet
+from meshsweep.logs.logged_parameters import parameter_doubt
 from meshsweep.spec.models.shape import LLAMA_OPTIONS
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.yaml_file import read_mapping
 from meshsweep.spec.status import STATUSES
 from meshsweep.spec.tables.columns import SHAPE
+from meshsweep.table.spreadsheet import read_sheet
 from meshsweep.text import read_text
 from meshsweep.trainers.logged_settings import layout_in_name
 

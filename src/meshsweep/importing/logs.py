@@ -6,15 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.parse.job_size import logged_job_size
-from meshsweep.parse.logged_parameters import parameter_doubt
-from meshsweep.parse.run_table import completed
-from meshsweep.parse.steps import read_steps
-from meshsweep.parse.timing import summarize_steps
-from meshsweep.parse.verdict import read_verdict
+from meshsweep.logs.job_size import logged_job_size
+from meshsweep.logs.logged_parameters import parameter_doubt
+from meshsweep.logs.steps import read_steps
+from meshsweep.logs.timing import summarize_steps
+from meshsweep.logs.verdict import read_verdict
 from meshsweep.spec.run import Row
 from meshsweep.spec.soundness import is_a_time, join_doubts
 from meshsweep.spec.status import Verdict
+from meshsweep.table.run_table import completed
 from meshsweep.trainers.logged_settings import logged_settings
 
 NO_ENDING = "the log shows no ending"

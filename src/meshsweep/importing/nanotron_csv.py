@@ -3,11 +3,11 @@
 import re
 from pathlib import Path
 
-from meshsweep.parse.dialects import number
-from meshsweep.parse.spreadsheet import read_sheet
+from meshsweep.logs.dialects import number
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Row
+from meshsweep.table.spreadsheet import read_sheet
 
 _RENAMED = {
     "job_id": "job_id",

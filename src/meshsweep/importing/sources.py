@@ -9,13 +9,13 @@ from pathlib import Path
 from meshsweep.errors import InputError
 from meshsweep.importing import bench_cluster, nanotron_csv
 from meshsweep.importing.logs import read_log
-from meshsweep.parse.run_table import completed, read_run_table
-from meshsweep.parse.spreadsheet import find_header, read_csv_text
 from meshsweep.results.summary import all_results_of
 from meshsweep.results.tree import Tree
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.tables.columns import COLUMNS
+from meshsweep.table.run_table import completed, read_run_table
+from meshsweep.table.spreadsheet import find_header, read_csv_text
 
 _TABLE_SUFFIXES = (".csv", ".tsv")
 # PBS writes NAME.o123 and NAME.e123.

@@ -5,8 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.launch.schedulers.pbs import SPOOL_FILE
-from meshsweep.launch.script import BATCH_FILE, origin_of
 from meshsweep.results.attempt import (
     ARCHIVE_FOLDER,
     CONFIG_FILE,
@@ -19,6 +17,8 @@ from meshsweep.results.attempt import (
     read_exit,
 )
 from meshsweep.results.judge import Ending, judge
+from meshsweep.schedulers.pbs import SPOOL_FILE
+from meshsweep.schedulers.script import BATCH_FILE, origin_of
 from meshsweep.spec.job import Job
 from meshsweep.spec.secrets import referred_variable, without_secrets
 from meshsweep.spec.status import Verdict

@@ -9,11 +9,11 @@ from pathlib import Path
 from meshsweep.errors import InputError
 from meshsweep.launch.closing import INTERRUPTED, closed
 from meshsweep.launch.lock import try_lock, wait_for_lock
-from meshsweep.launch.schedulers.backend import Backend, Seen, Unavailable
-from meshsweep.launch.schedulers.registry import open_backend
-from meshsweep.launch.script import origin_of
 from meshsweep.results.attempt import Attempt, read_attempt, read_exit, write_attempt
 from meshsweep.results.tree import Tree
+from meshsweep.schedulers.backend import Backend, Seen, Unavailable
+from meshsweep.schedulers.registry import open_backend
+from meshsweep.schedulers.script import origin_of
 
 _STOP_WAIT_S = 60.0
 _LEAVE_WAIT_S = 20.0

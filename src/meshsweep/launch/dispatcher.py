@@ -15,9 +15,6 @@ from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.node_faults import NodeFaults, blame
 from meshsweep.launch.patience import Outage, why_to_give_up
 from meshsweep.launch.retries import next_attempt
-from meshsweep.launch.schedulers.backend import NotNow, Rejected, Seen, Unavailable
-from meshsweep.launch.schedulers.registry import open_backend
-from meshsweep.launch.script import origin_of
 from meshsweep.plan.fallback import TOO_LARGE_FOR_DRY_RUN
 from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.results.attempt import (
@@ -31,6 +28,9 @@ from meshsweep.results.attempt import (
     write_attempt,
 )
 from meshsweep.results.outcome import read_trial
+from meshsweep.schedulers.backend import NotNow, Rejected, Seen, Unavailable
+from meshsweep.schedulers.registry import open_backend
+from meshsweep.schedulers.script import origin_of
 from meshsweep.spec.status import Verdict
 from meshsweep.spec.tables.measurements import ATTEMPT_FILE
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import meshsweep
 from meshsweep.files import write_atomic
 from meshsweep.launch.bundle import bundle_path, write_bundle
-from meshsweep.launch.schedulers.backend import Backend
-from meshsweep.launch.schedulers.options import unwanted_names
-from meshsweep.launch.schedulers.slurm import batch_script
-from meshsweep.launch.script import BATCH_FILE, Script
-from meshsweep.launch.site import Request, Site, request_for
 from meshsweep.results.attempt import CONFIG_FILE, EVENTS_FILE, Attempt, archive, write_attempt
+from meshsweep.schedulers.backend import Backend
+from meshsweep.schedulers.options import unwanted_names
+from meshsweep.schedulers.script import BATCH_FILE, Script
+from meshsweep.schedulers.site import Request, Site, request_for
+from meshsweep.schedulers.slurm import batch_script
 from meshsweep.spec.job import Hardware, Job, Program
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.status import Verdict

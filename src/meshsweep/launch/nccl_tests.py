@@ -6,7 +6,7 @@ from pathlib import Path
 
 from meshsweep.errors import InputError
 from meshsweep.files import write_atomic
-from meshsweep.parse.nccl_tests import read_network
+from meshsweep.logs.nccl_tests import read_network
 from meshsweep.results.attempt import LOG_FILE
 from meshsweep.spec.job import NetworkScan, Placement, Program
 from meshsweep.spec.run import Row

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from meshsweep.errors import InputError
-from meshsweep.launch.schedulers.backend import Closed, OverLimit, Seen, Unavailable
+from meshsweep.schedulers.backend import Closed, OverLimit, Seen, Unavailable
 from meshsweep.spec.settings.cluster import Cluster
 
 _LONGEST_WAIT_MIN = 7 * 24 * 60

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from meshsweep.launch.site import Site
 from meshsweep.results.attempt import Attempt
+from meshsweep.schedulers.site import Site
 
 _PASSING_CAUSES = ("hang", "collective_timeout", "node_failure", "device_error", "network_error", "preempted")
 _GROWTH = 2

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshsweep.files import digest, write_json
-from meshsweep.parse.verdict import read_verdict
+from meshsweep.logs.verdict import read_verdict
 from meshsweep.plan import validity
 from meshsweep.plan.fallback import BY_DRY_RUN, TOO_LARGE_FOR_DRY_RUN
 from meshsweep.spec.job import Job, Placement

@@ -62,7 +62,6 @@ _MOST_STEPS = 6
 _WAITING_POWER, _MANY_RUNS = 3, 20
 
 
-
 class TimeFit(NamedTuple):
     system: System
     score: float = 0.0  # a log-likelihood

@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from meshsweep.files import GIB
-from meshsweep.parse.run_table import run_if_described
 from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.memory import KINDS
 from meshsweep.predict.prediction import predict, why_unpredictable
 from meshsweep.predict.step_time import TERMS
-from meshsweep.results.frames import by_key
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
+from meshsweep.table.frames import by_key
+from meshsweep.table.run_table import run_if_described
 
 MEANINGS = {
     "time": TERMS | {"correction": "what calibration learned beyond the physical model"},

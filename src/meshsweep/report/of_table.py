@@ -7,13 +7,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.parse.run_table import completed, read_run_table, run_if_described
-from meshsweep.parse.spreadsheet import Sheet
 from meshsweep.predict.machine import is_cpu
 from meshsweep.predict.prediction import predict_rows
 from meshsweep.report.breakdowns import ANY_GPU
 from meshsweep.report.page import Report, sections_of, write_report
-from meshsweep.results.frames import by_key
 from meshsweep.results.training_cost import COST_COLUMNS, cost_of_run
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import count_words
@@ -21,6 +18,9 @@ from meshsweep.spec.run import Row
 from meshsweep.spec.settings.system import System, load_system
 from meshsweep.spec.settings.values import parse_count
 from meshsweep.spec.tables.columns import PREDICTION
+from meshsweep.table.frames import by_key
+from meshsweep.table.run_table import completed, read_run_table, run_if_described
+from meshsweep.table.spreadsheet import Sheet
 
 
 def _system_called(name: str, folder: Path) -> System | None:

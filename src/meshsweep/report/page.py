@@ -19,7 +19,6 @@ from meshsweep.report.decisions import Decision, panel
 from meshsweep.report.figure_files import write_figures
 from meshsweep.report.run_cards import NUMBER, export_commands, run_cards
 from meshsweep.report.tables import Table, table_of, words
-from meshsweep.results.frames import grouped
 from meshsweep.results.ranking import Contest, caveat, contests, unsound
 from meshsweep.results.training_cost import days_in_all
 from meshsweep.results.untried import predicted_ranking
@@ -36,6 +35,7 @@ from meshsweep.results.words import (
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.tables.columns import LAYOUT
+from meshsweep.table.frames import grouped
 
 _ALWAYS_SHOWN = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "batch_accumulation_per_replica")
 _RESULTS_SHOWN = (

@@ -6,9 +6,9 @@ import numpy as np
 
 from meshsweep.costs.model import CostModel
 from meshsweep.report.canvas import COLOURS, MAX_SERIES, Picture, finish, log_axis, look, panels, short
-from meshsweep.results.frames import grouped
 from meshsweep.results.training_cost import days_in_all
 from meshsweep.spec.run import Row
+from meshsweep.table.frames import grouped
 
 _MAX_BARS = 30
 

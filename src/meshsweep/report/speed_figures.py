@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 import pandas as pd
 
 from meshsweep.report.canvas import COLOURS, MAX_SERIES, Picture, finish, log_axis, look, panels, short
-from meshsweep.results.frames import by_key, to_frame
 from meshsweep.results.ranking import Contest
 from meshsweep.results.words import caveats, model_title, origin, workload_titles
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.columns import CONTEST
+from meshsweep.table.frames import by_key, to_frame
 
 # dp and the number of micro-batches follow from the others.
 _AXES = (*(name for name in AXES if name not in ("dp", "batch_accumulation_per_replica")), "trainer")

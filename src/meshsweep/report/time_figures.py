@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from matplotlib.ticker import FuncFormatter
 
 from meshsweep.report.canvas import COLOURS, Picture, finish, log_axis, look, panels, short
-from meshsweep.results.frames import to_frame
 from meshsweep.results.ranking import Contest
 from meshsweep.results.words import caveats, layout_words
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.measurements import NETWORK_COLUMNS
+from meshsweep.table.frames import to_frame
 
 _MAX_BARS = 16
 _PHASES = ("forward", "backward", "optimizer")

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pandas as pd
 
-from meshsweep.parse.run_table import completed, read_run_table
 from meshsweep.results.outcome import read_environment
 from meshsweep.results.ranking import contests, is_recommendable, noise, pool_repeats
 from meshsweep.results.summary import results_of
@@ -19,6 +18,7 @@ from meshsweep.spec.layout import Layout
 from meshsweep.spec.records import from_plain
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.columns import SHAPE
+from meshsweep.table.run_table import completed, read_run_table
 
 COMPARISON_COLUMNS = (
     *("change", "model", "gpus", "layout", "old_status", "new_status", "old_tok/s/gpu", "new_tok/s/gpu"),

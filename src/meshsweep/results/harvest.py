@@ -6,7 +6,7 @@ from typing import Any
 
 from meshsweep.errors import InputError
 from meshsweep.files import write_atomic
-from meshsweep.parse.timing import summarize_steps
+from meshsweep.logs.timing import summarize_steps
 from meshsweep.results.attempt import LOG_FILE
 from meshsweep.spec.job import Training
 from meshsweep.spec.run import Row, rates

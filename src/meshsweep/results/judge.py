@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.parse.signatures import Weight
-from meshsweep.parse.streams import without_colour
-from meshsweep.parse.verdict import Finding, examine
+from meshsweep.logs.signatures import Weight
+from meshsweep.logs.verdict import Finding, examine
 from meshsweep.results.attempt import CANNOT_WRITE_CODE, EXIT_FILE, LOG_FILE, read_exit
 from meshsweep.spec.secrets import without_secrets
 from meshsweep.spec.status import Verdict
+from meshsweep.streams import without_colour
 
 # What ranks report when a peer is taken from them.
 _KNOCK_ON_CAUSES = ("network_error", "collective_timeout", "hang")

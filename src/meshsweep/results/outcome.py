@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from meshsweep.parse.timing import summarize_steps
+from meshsweep.logs.timing import summarize_steps
 from meshsweep.results.attempt import (
     ARCHIVE_FOLDER,
     CONFIG_FILE,

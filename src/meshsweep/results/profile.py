@@ -3,11 +3,11 @@
 from pathlib import Path
 
 from meshsweep.files import write_atomic
-from meshsweep.parse.trace_ranks import per_step, read_ranks, trace_files
 from meshsweep.results.attempt import CONFIG_FILE
 from meshsweep.spec.job import read_training
 from meshsweep.spec.tables.csv_files import to_csv
 from meshsweep.spec.tables.measurements import PROFILE_COLUMNS, PROFILE_FILE, TRACE_FOLDER, trace_columns_for
+from meshsweep.traces.ranks import per_step, read_ranks, trace_files
 
 
 def parse_traces(folder: Path) -> str:

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from meshsweep.results.frames import by_key, key_numbers
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.run import Row, contest_of
 from meshsweep.spec.soundness import LIKELY_TO_FIT, NOT_FINITE_LOSS, UNLIKELY_TO_FIT, doubt_of
+from meshsweep.table.frames import by_key, key_numbers
 
 # Two measurements of one layout differ by this much on a quiet cluster, however steady their steps.
 NOISE_FLOOR = 0.03

@@ -8,7 +8,6 @@ import pandas as pd
 
 from meshsweep.files import write_atomic
 from meshsweep.results.attempt import CONFIG_FILE
-from meshsweep.results.frames import grouped, read_cells, typed_rows
 from meshsweep.results.outcome import outcome
 from meshsweep.results.parity import with_parity
 from meshsweep.results.tree import Tree
@@ -16,6 +15,7 @@ from meshsweep.spec.job import read_run
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.tables.columns import RESULT
 from meshsweep.spec.tables.csv_files import write_run_table
+from meshsweep.table.frames import grouped, read_cells, typed_rows
 
 if TYPE_CHECKING:
     from meshsweep.spec.settings.config import Config

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from meshsweep.results.frames import grouped, to_frame
 from meshsweep.results.ranking import Contest, caveat, contests, unsound
 from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.results.tree import Tree
@@ -13,6 +12,7 @@ from meshsweep.spec.layout import AXES, SPLITTING_AXES
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.columns import CONTEST
 from meshsweep.spec.tables.csv_files import read_own_csv
+from meshsweep.table.frames import grouped, to_frame
 
 _DETAILS = {
     "seq_len": "sequence {}",

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from snakemake.logging import logger
 from snakemake_interface_logger_plugins.common import LogEvent
 
+from meshsweep.display.overview import printable
 from meshsweep.launch.launcher import Task
-from meshsweep.launch.overview import printable
 from meshsweep.results.attempt import VERDICT_FILE
 from meshsweep.spec.status import Verdict
 from meshsweep.sweep.options import TIMED_RULES
@@ -23,7 +23,7 @@ from meshsweep.sweep.sweep import Sweep
 from meshsweep.sweep.watch import Watch
 
 if TYPE_CHECKING:
-    from meshsweep.sweep.terminal import Terminal
+    from meshsweep.display.terminal import Terminal
 
 _NO_NEWS = ("Assuming unrestricted shared filesystem", "Restored previous version of")
 # Snakemake's message of an exception in a rule: its kind and place, its own words, and then its stack.
@@ -88,7 +88,7 @@ class Console(logging.Handler):
         self._is_executing = True
         if os.isatty(1):
             # A piped sweep does without rich.
-            from meshsweep.sweep.terminal import Terminal, can_draw
+            from meshsweep.display.terminal import Terminal, can_draw
 
             self._terminal = Terminal(self._frame) if can_draw() else None
             self._is_drawn = bool(self._terminal)
@@ -108,7 +108,7 @@ class Console(logging.Handler):
             self._light_rules[fields["jobid"]] = fields["rule_name"]
 
     def _frame(self, height: int) -> Any:
-        from meshsweep.sweep.display import draw
+        from meshsweep.display.drawing import draw
 
         overview, rules = self._watch.overview(), sorted(set(self._light_rules.copy().values()))
         if self._invocation.is_leaving:

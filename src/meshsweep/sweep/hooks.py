@@ -19,7 +19,7 @@ from snakemake.utils import update_config
 from meshsweep.errors import InputError
 from meshsweep.health.findings import HEALTH_COLUMNS, HEALTH_FILE, words_on
 from meshsweep.launch.disk import why_no_room
-from meshsweep.launch.setting import settle, settled_cluster
+from meshsweep.launch.resolved import settle, settled_cluster
 from meshsweep.report.figure_files import copy_own_figures
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import closing_words

@@ -16,7 +16,7 @@ from meshsweep.files import write_atomic
 from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.lock import wait_for_lock
 from meshsweep.launch.moved_secrets import earlier_keys, keep_earlier_keys
-from meshsweep.launch.setting import Setting
+from meshsweep.launch.resolved import Setting
 from meshsweep.launch.staging import Staging, record_hardware
 from meshsweep.launch.tasks import Tasks
 from meshsweep.results.attempt import Attempt, read_attempt, write_attempt

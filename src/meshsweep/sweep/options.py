@@ -9,8 +9,8 @@ from snakemake.resources import Resources
 
 from meshsweep.errors import InputError
 from meshsweep.launch.launcher import Task
-from meshsweep.launch.schedulers.registry import BACKENDS
 from meshsweep.results.attempt import VERDICT_FILE
+from meshsweep.schedulers.registry import BACKENDS
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.validation import validate
 

@@ -9,13 +9,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
+from meshsweep.display.overview import printable
 from meshsweep.errors import InputError
 from meshsweep.files import digest, write_atomic
 from meshsweep.launch.disk import is_disk_full, why_no_room
 from meshsweep.launch.dispatcher import Dispatcher, InFlight
 from meshsweep.launch.launcher import Launcher, Task
 from meshsweep.launch.node_faults import NodeFaults
-from meshsweep.launch.overview import printable
 from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.results.attempt import EVENTS_FILE, LOG_FILE, RULE_LOG_FILE
 from meshsweep.results.tree import Tree

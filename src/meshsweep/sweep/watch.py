@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from meshsweep.display.overview import UNDER_WAY, JobState, Overview, Standings, detail_of, has_rounds, result_of
 from meshsweep.errors import InputError
 from meshsweep.launch.dispatcher import InFlight
 from meshsweep.launch.launcher import Task
-from meshsweep.launch.overview import UNDER_WAY, JobState, Overview, Standings, detail_of, has_rounds, result_of
 from meshsweep.results.attempt import read_exit
 from meshsweep.results.outcome import outcome
 from meshsweep.spec.run import Row, Run

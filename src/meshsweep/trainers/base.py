@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 from meshsweep.errors import InputError
-from meshsweep.parse.steps import read_steps
+from meshsweep.logs.steps import read_steps
 from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Job, Placement, Program, Training
 from meshsweep.spec.layout import AXES, Layout

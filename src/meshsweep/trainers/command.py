@@ -13,8 +13,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import field_validator
 
 from meshsweep.errors import suggestion
-from meshsweep.parse.dialects import ANY_STEP, number
-from meshsweep.parse.streams import line_blocks, without_colour
+from meshsweep.logs.dialects import ANY_STEP, number
 from meshsweep.spec.job import Job, Placement, Program, Training
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.models.shape import LLAMA_OPTIONS
@@ -25,6 +24,7 @@ from meshsweep.spec.settings.validation import ExistingPath, Section
 from meshsweep.spec.settings.values import Counts
 from meshsweep.spec.soundness import is_a_time
 from meshsweep.spec.tables.columns import PLANNED
+from meshsweep.streams import line_blocks, without_colour
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import PYTHON, RUN_FOLDER, Exported, Needs, RealTraining, Trainer
 

@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
-from meshsweep.parse.streams import line_at, line_blocks, line_starts
 from meshsweep.spec.run import Row
+from meshsweep.streams import line_at, line_blocks, line_starts
 from meshsweep.trainers import BUILT_IN, find_trainer
 from meshsweep.trainers.base import Trainer
 

@@ -1,10 +1,10 @@
 """Users' own settings for another trainer, and how they are merged with ours."""
 
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+import tomllib
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
 
 from meshsweep.errors import InputError

@@ -5,8 +5,7 @@ import typing
 from pathlib import Path
 from typing import NamedTuple
 
-from meshsweep.parse.streams import line_blocks
-from meshsweep.parse.undescribed import (
+from meshsweep.logs.undescribed import (
     INTERLEAVED_EXPERTS,
     PARTLY_FP8,
     UNKNOWN_EXPERTS,
@@ -15,6 +14,7 @@ from meshsweep.parse.undescribed import (
 )
 from meshsweep.spec.layout import Dispatcher
 from meshsweep.spec.run import Row
+from meshsweep.streams import line_blocks
 from meshsweep.trainers.megatron.settings import logged_counts
 
 # Megatron prints `name ...... value`, and Primus also `name : value (type)`.

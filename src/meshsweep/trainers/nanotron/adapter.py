@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import yaml
 from pydantic import Field, field_validator
 
-from meshsweep.parse.dialects import ANY_STEP
+from meshsweep.logs.dialects import ANY_STEP
 from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import Layout

@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from meshsweep.parse.dialects import ANY_STEP
-from meshsweep.parse.undescribed import undescribed
+from meshsweep.logs.dialects import ANY_STEP
+from meshsweep.logs.undescribed import undescribed
 from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import AXES, Layout

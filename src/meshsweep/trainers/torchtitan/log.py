@@ -3,7 +3,7 @@
 import math
 import re
 
-from meshsweep.parse.undescribed import PARTLY_FP8, UNKNOWN_EXPERTS, undescribed
+from meshsweep.logs.undescribed import PARTLY_FP8, UNKNOWN_EXPERTS, undescribed
 from meshsweep.spec.run import Row
 from meshsweep.trainers.torchtitan import logged_model
 

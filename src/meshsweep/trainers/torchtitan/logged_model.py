@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from meshsweep.parse.undescribed import INTERLEAVED_EXPERTS, shape_if_described
+from meshsweep.logs.undescribed import INTERLEAVED_EXPERTS, shape_if_described
 from meshsweep.spec.models.counts import parameter_count
 from meshsweep.spec.run import Row
 

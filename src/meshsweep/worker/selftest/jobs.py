@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 
 from meshsweep.files import MIB
-from meshsweep.parse.trace_kinds import PHASES, Kind, kind_of
-from meshsweep.parse.verdict import read_verdict
+from meshsweep.logs.verdict import read_verdict
 from meshsweep.spec.job import Job, Matmul, NetworkScan, Placement, Training
 from meshsweep.spec.layer_grid import POINT_COLUMNS, LayerGrid
 from meshsweep.spec.tables import measurements
 from meshsweep.spec.tables.csv_files import read_own_csv
+from meshsweep.traces.kinds import PHASES, Kind, kind_of
 from meshsweep.worker.benches import network
 from meshsweep.worker.devices import collectives
 from meshsweep.worker.devices.device import open_device
@@ -56,7 +56,7 @@ def _check_trace(path: Path, placement: Placement) -> str:
         require(any(start <= event["ts"] < end for event in work for start, end in spans), f"{phase} holds no work")
     if not all(map(importlib.util.find_spec, ("numpy", "msgspec"))):
         return f"{len(work)} events in known phases; adding up their times needs NumPy and msgspec"
-    from meshsweep.parse.trace import breakdown, read_trace
+    from meshsweep.traces.breakdown import breakdown, read_trace
 
     row = breakdown(read_trace(path))
     phases_us = sum(row[f"{phase}_us"] for phase in PHASES)

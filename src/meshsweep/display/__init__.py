@@ -1,0 +1,1 @@
+"""What a terminal or a pipe shows of a sweep's progress."""

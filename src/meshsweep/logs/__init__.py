@@ -1,0 +1,1 @@
+"""Readers for what trainers and nccl-tests print."""

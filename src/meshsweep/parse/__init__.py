@@ -1,1 +1,0 @@
-"""Readers for what trainers, profilers and schedulers write."""

@@ -1,0 +1,94 @@
+"""What to say of a run table's columns that meshsweep does not read."""
+
+import difflib
+import re
+import warnings
+
+from meshsweep.errors import InputError, InputWarning
+from meshsweep.logs.undescribed import undescribed
+from meshsweep.spec.layout import AXES
+from meshsweep.spec.run import Row
+from meshsweep.spec.tables.columns import COLUMNS, SHAPE
+from meshsweep.table.spreadsheet import Sheet
+
+_OTHER_NAMES = {
+    **{
+        axis: rf"(?:{axis}|{word}_?(?:model_?)?parallel(?:ism)?)(?:_?(?:size|degree))?"
+        for axis, word in {"dp": "data", "tp": "tensor", "pp": "pipe(?:line)?", "cp": "context", "ep": "expert"}.items()
+    },
+    "micro_batch_size": r"mb[sz]|micro_?batch",
+    "batch_accumulation_per_replica": r"grad(?:ient)?_acc\w*|num_micro_?batches",
+    "zero_stage": r"zero(?:_level)?",
+    "virtual_stages": r"vpp?(?:_size)?|virtual_pipeline\w*",
+    "recompute": r"recompute_granularity|(?:activation|gradient)_checkpoint\w*",
+    "num_key_value_heads": r"(?:num|n)_kv_heads|kv_heads|num_query_groups",
+    "num_experts": r"num_local_experts|n_routed_experts|(?:n_|moe_num_)?experts",
+    "num_experts_per_tok": r"(?:moe_)?(?:router_)?top_?k",
+    "expert_tp": r"etp|expert_tensor_parallel\w*",
+    "dtype": r"precision|torch_dtype",
+}
+# Settings that change a run's speed or memory, and that no column describes.
+_UNDESCRIBED = {
+    "offloading": r"offload|nvme",
+    "LoRA or other adapters": r"(?:^|_)(?:q?lora|dora|peft|adapters?)(?:_|$)",
+    "quantized weights": r"quantiz|(?:^|_)quant(?:_|$)|load_in_\d",
+    "frozen weights": r"freeze|frozen",
+}
+_OFF = ("", "0", "0.0", "none", "null", "false", "no", "off", "n/a", "-")
+_OUR_RESULTS = ("dry_run_", "predicted_", "checkpoint_interval_min")
+# A name with one of these words is a setting of the run. Other columns are taken for notes.
+_SETTING = re.compile(
+    r"^(?:use|enable|disable|no|num|n)_|parallel|fsdp|zero|shard|stage|checkpoint|recomput|optim|attn|attention|flash"
+    r"|fus(?:ed|ion)|liger|kernel|pack|overlap|prefetch|bucket|batch|accum|precision|dtype|(?:bf|fp)\d|graph|layer|head"
+    r"|expert|moe|rout|mtp|seq|length|window|vocab|hidden|dim$|compile|backend|strategy"
+)
+
+
+def _words(name: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "_", name.lower()).strip("_")
+
+
+def _column_meant_by(name: str) -> str:
+    """The column of a run's settings that this is another name for, or a slip of."""
+    words = _words(name)
+    known = next((column for column, pattern in _OTHER_NAMES.items() if re.fullmatch(pattern, words)), "")
+    return known or next(iter(difflib.get_close_matches(words, [*SHAPE, *AXES], n=1, cutoff=0.85)), "")
+
+
+def _setting_in(name: str) -> str:
+    is_latent = re.search(r"(?:^|_)(?:q|kv)_lora", _words(name))
+    return next(
+        (what for what, pattern in _UNDESCRIBED.items() if re.search(pattern, _words(name)) and not is_latent), ""
+    )
+
+
+def _is_on(row: Row, name: str) -> bool:
+    return str(row.get(name, "")).lower() not in _OFF
+
+
+def warn_of_other_columns(sheet: Sheet) -> None:
+    others = []
+    for name in (name for name in sheet.columns if name not in COLUMNS):
+        if setting := _setting_in(name):
+            if count := sum(_is_on(row, name) for row in sheet.rows):
+                _warn(sheet, f"the column {name} is not read: {count} rows are predicted as if without {setting}")
+        elif not (meant := _column_meant_by(name)):
+            others += [name] if _SETTING.search(_words(name)) and not name.startswith(_OUR_RESULTS) else []
+        elif meant not in sheet.columns:
+            if meant == "num_experts" and any(str(row.get(name) or 0) not in ("0", "1") for row in sheet.rows):
+                raise InputError(
+                    f"{sheet.path}: the column {name} is not read, and its models would be dense; rename it {meant}"
+                )
+            _warn(sheet, f"the column {name} is not read, so {meant} takes its default; rename it if you mean {meant}")
+    if others:
+        _warn(sheet, f"these columns are not read, and change no prediction: {', '.join(others)}")
+
+
+def _warn(sheet: Sheet, message: str) -> None:
+    warnings.warn(f"{sheet.path}: {message}", InputWarning, stacklevel=3)
+
+
+def doubts_of_other_columns(sheet: Sheet) -> list[str]:
+    """For each row. A measurement with such a setting says nothing about the run that the row describes."""
+    settings = {name: setting for name in sheet.columns if name not in COLUMNS and (setting := _setting_in(name))}
+    return [undescribed({what: True for name, what in settings.items() if _is_on(row, name)}) for row in sheet.rows]

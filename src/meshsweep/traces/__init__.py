@@ -1,0 +1,1 @@
+"""Reading PyTorch profiler traces."""
