@@ -6,8 +6,8 @@ from support import rows_in
 
 from meshsweep import api
 from meshsweep.commands import comparing
-from meshsweep.commands.sources import Source
 from meshsweep.errors import InputError
+from meshsweep.table.source import Source
 
 SYSTEMS = ["a100-40gb", "h100-sxm"]
 

@@ -22,7 +22,6 @@ from test_torchtitan import QWEN_MOE, write_assets
 
 from meshsweep import api
 from meshsweep.commands import exporting
-from meshsweep.commands.sources import Source
 from meshsweep.errors import InputError
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.constants import Constants
@@ -32,6 +31,7 @@ from meshsweep.spec.run import Run
 from meshsweep.spec.settings.loading import load_config
 from meshsweep.spec.settings.model_source import find_model
 from meshsweep.spec.tables.csv_files import to_csv
+from meshsweep.table.source import Source
 from meshsweep.trainers import find_trainer
 
 PRESETS = FAMILIES["llama"].presets

@@ -10,7 +10,6 @@ import yaml
 from odd_models import MODELS, folder_for
 from torch.utils.flop_counter import FlopCounterMode
 
-from meshsweep.commands.sources import Source
 from meshsweep.errors import InputError
 from meshsweep.launch.tasks import Tasks
 from meshsweep.plan.candidates import find_candidates
@@ -22,6 +21,7 @@ from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.model_source import find_model
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.tables.csv_files import write_run_table
+from meshsweep.table.source import Source
 
 ODD = {"num_hidden_layers": 7, "hidden_size": 60, "num_attention_heads": 6, "num_key_value_heads": 2}
 ODD |= {"intermediate_size": 52, "vocab_size": 101, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

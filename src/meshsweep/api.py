@@ -17,7 +17,7 @@ import pandas as pd
 
 from meshsweep.commands import comparing, predicting
 from meshsweep.commands.planning import Plan
-from meshsweep.commands.sources import AnySystem, Source, as_system
+from meshsweep.commands.systems import AnySystem, as_system
 from meshsweep.errors import InputError, InputWarning
 from meshsweep.files import refuse_to_overwrite
 from meshsweep.importing.sources import import_rows, is_run_table, raise_it
@@ -31,9 +31,10 @@ from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.soundness import LIKELY_TO_FIT
 from meshsweep.spec.tables.columns import PREDICTION
-from meshsweep.spec.tables.csv_files import run_table_columns, to_csv, versioned
+from meshsweep.spec.tables.csv_files import run_table_columns, versioned
 from meshsweep.table.frames import to_frame
 from meshsweep.table.run_table import completed
+from meshsweep.table.source import Source
 
 if TYPE_CHECKING:
     from meshsweep.commands.exporting import Export
@@ -43,8 +44,6 @@ __all__ = ["best", "calibrate", "compare", "export", "load", "plan", "predict", 
 AnyPath = str | os.PathLike[str]
 Table = pd.DataFrame | AnyPath
 Size = int | str
-# Carries each row's position through the reader, so that the caller gets the very rows and index back.
-_POSITION = "position in the DataFrame"
 
 
 def plan(
@@ -96,7 +95,8 @@ def predict(table: Table, *, system: AnySystem | None = None, layer_costs: AnyPa
     Without `system`, each row is predicted on the one that its `system` column names.
     """
     frame = _as_frame(table)
-    rows, _ = predicting.predict(_numbered(frame, table), system, Path(layer_costs) if layer_costs else None, _warn)
+    costs = Path(layer_costs) if layer_costs else None
+    rows, _ = predicting.predict(Source(_name_of(table), frame), system, costs, _warn)
     columns = [*(["system"] if system is not None else []), *PREDICTION]
     predictions = to_frame(rows, columns).set_index(frame.index)
     return frame.assign(**{name: predictions[name].array for name in columns})
@@ -114,8 +114,8 @@ def suggest(
     if n < 1:
         raise InputError(f"n: expected at least 1, not {n}")
     frame, tables = _as_frame(candidates), [*map(_source, _as_list(measured))]
-    rows, columns = predicting.suggest(_numbered(frame, candidates), system, tables, n, _warn)
-    return frame.iloc[[int(row[_POSITION]) for row in rows]].filter(columns)
+    chosen, columns = predicting.suggest(Source(_name_of(candidates), frame), system, tables, n, _warn)
+    return frame.iloc[list(chosen)].filter(columns)
 
 
 def best(
@@ -158,7 +158,7 @@ def export(table: Table, run: str | int, output: AnyPath, *, force: bool = False
     """
     from meshsweep.commands import exporting
 
-    source = _source(table) if isinstance(table, pd.DataFrame) else Source(Path(table))
+    source = _source_or_folder(table)
     choices |= {"config": Path(choices["config"])} if choices.get("config") else {}
     with _as_input_error():
         return exporting.export(source, str(run), output, exporting.Choices(**choices), force)
@@ -169,11 +169,8 @@ def compare(old: Table, new: Table | None = None, *, system: Sequence[AnySystem]
 
     Predictions are all listed, below each side's best layouts. One table is predicted on the two of `system`.
     """
-
-    def source(side: Table) -> Source:
-        return _source(side) if isinstance(side, pd.DataFrame) else Source(Path(side))
-
-    found = comparing.compare(source(old), None if new is None else source(new), systems=_as_list(system), warn=_warn)
+    sides = _source_or_folder(old), None if new is None else _source_or_folder(new)
+    found = comparing.compare(*sides, systems=_as_list(system), warn=_warn)
     return to_frame(found.changes, COMPARISON_COLUMNS)
 
 
@@ -192,12 +189,12 @@ def report(
     from meshsweep.report.of_table import write_table_report
 
     source, page = _source(table), Path(output)
-    if source.text is None:
+    if source.frame is None:
         refuse_to_overwrite(page, source.path)
     with _as_input_error():
         described = None if system is None else as_system(system)
         folder = Path(figures) if figures else None
-        write_table_report(source.path, described, page, folder, source.text, train_tokens)
+        write_table_report(source, described, page, folder, train_tokens)
     return page
 
 
@@ -228,24 +225,15 @@ def _as_frame(table: Table) -> pd.DataFrame:
     return to_frame(sheet.rows, sheet.columns)
 
 
-def _as_csv(frame: pd.DataFrame) -> str:
-    cells = frame.astype(object).where(frame.notna(), None)
-    return to_csv(
-        (dict(zip(frame.columns, row, strict=True)) for row in cells.to_numpy().tolist()), list(frame.columns)
-    )
-
-
 def _source(table: Table) -> Source:
-    """A DataFrame goes through the reader of files, so both get the same checks. Its first row is then line 2."""
+    """A results folder is loaded as a table."""
     if isinstance(table, str | os.PathLike) and not Path(table).is_dir():
         return Source(Path(table))
-    return Source(_name_of(table), _as_csv(_as_frame(table)))
+    return Source(_name_of(table), _as_frame(table))
 
 
-def _numbered(frame: pd.DataFrame, origin: Table) -> Source:
-    numbered = frame.copy()
-    numbered.insert(0, _POSITION, range(len(frame)))
-    return Source(_name_of(origin), _as_csv(numbered))
+def _source_or_folder(table: Table) -> Source:
+    return _source(table) if isinstance(table, pd.DataFrame) else Source(Path(table))
 
 
 def _name_of(table: Table) -> Path:

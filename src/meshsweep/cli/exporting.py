@@ -47,7 +47,7 @@ def export(
 ) -> None:
     """Write a row's trainer config and job script for a real training. They run without meshsweep."""
     from meshsweep.commands import exporting
-    from meshsweep.commands.sources import Source
+    from meshsweep.table.source import Source
 
     if flags == bool(output):
         raise InputError("give either -o DIR, for the job's files, or --flags")

@@ -29,7 +29,7 @@ def predict(
 ) -> None:
     """Add predicted step time and memory to each row. Result columns are never read."""
     from meshsweep.commands import predicting
-    from meshsweep.commands.sources import Source
+    from meshsweep.table.source import Source
 
     brief = (*_BRIEF, "predicted_tok/s/gpu", "predicted_memory_gib", "predicted_fit_chance", "predicted_reason")
     show(*predicting.predict(Source(table), system, layer_costs, warn), output, brief)
@@ -46,8 +46,8 @@ def explain(
 ) -> None:
     """Show one row's prediction, term by term."""
     from meshsweep.commands import predicting
-    from meshsweep.commands.sources import Source
     from meshsweep.predict.explanation import EXPLANATION_COLUMNS, OPERATION_COLUMNS
+    from meshsweep.table.source import Source
 
     if operations and layer_costs:
         raise InputError("--layer-costs: a layer benchmark times no single operation; leave one of the two out")
@@ -67,8 +67,8 @@ def calibrate(
 ) -> None:
     """Fit a system to measurements, and write it as YAML."""
     from meshsweep.commands import predicting
-    from meshsweep.commands.sources import Source
     from meshsweep.predict.calibration import as_yaml
+    from meshsweep.table.source import Source
 
     fitted = predicting.calibrate(Source(table), system, network or [], warn)
     write_atomic(output, as_yaml(fitted)) if output else print(as_yaml(fitted), end="")
@@ -89,10 +89,11 @@ def suggest(
 ) -> None:
     """Choose the next runs of a guided search. The candidates' result columns are never read."""
     from meshsweep.commands import predicting
-    from meshsweep.commands.sources import Source
+    from meshsweep.table.source import Source
 
     tables = [Source(table) for table in measured or []]
-    show(*predicting.suggest(Source(candidates), system, tables, count, warn), output, (*_BRIEF, "run_name"))
+    chosen, columns = predicting.suggest(Source(candidates), system, tables, count, warn)
+    show([*chosen.values()], columns, output, (*_BRIEF, "run_name"))
 
 
 @app.command("dry-run")

@@ -76,8 +76,8 @@ def compare(
 ) -> None:
     """List what got slower, faster or broken beyond noise, or compare two systems. Exits 1 on a measured regression."""
     from meshsweep.commands import comparing
-    from meshsweep.commands.sources import Source
     from meshsweep.results.comparison import COMPARISON_COLUMNS
+    from meshsweep.table.source import Source
 
     found = comparing.compare(Source(old), Source(new) if new else None, systems=system or (), warn=warn)
     figures = ("old_status", "new_status", "ratio") if found.has_predictions else ("change_pct", "noise_pct", "cause")

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshsweep.commands.question import EXPERIMENT, Question, Site, samples_in
-from meshsweep.commands.sources import Warn
 from meshsweep.errors import InputError
 from meshsweep.plan.enumeration import batch_tokens, gpu_counts, workloads_of
 from meshsweep.plan.remarks import untimed_of
@@ -18,6 +17,7 @@ from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.tables.columns import PLANNED, PREDICTION, RESULT
 from meshsweep.spec.tables.csv_files import versioned
+from meshsweep.table.source import Warn
 
 ANSWER_COLUMNS: dict[str, type] = {"rank": int, "origin": str, "predicted_headroom_gib": float, "speed_ratio": float}
 # Where the system is described, if it is no preset. An export predicts its job on the same one.

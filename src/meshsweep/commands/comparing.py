@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from meshsweep.commands.sources import AnySystem, Source, Warn, described_system, warn_of_problems
+from meshsweep.commands.systems import AnySystem, described_system
 from meshsweep.errors import InputError
 from meshsweep.predict.prediction import predict_rows
 from meshsweep.results import comparison
@@ -12,6 +12,7 @@ from meshsweep.results.untried import PREDICTED, PREDICTED_OOM
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.columns import RESULT
 from meshsweep.table.frames import grouped
+from meshsweep.table.source import Source, Warn, warn_of_problems
 
 _USAGE = "give two tables, or one table and two systems, as in --system h100-sxm --system b200"
 _BESTS_SAID = 12
@@ -33,13 +34,11 @@ class _Side:
 
 
 def _read(source: Source) -> _Side:
-    return _Side(str(source.path), *comparison.read_side(source.path, source.text))
+    return _Side(str(source.path), *comparison.read_side(source))
 
 
 def _predicted_on(table: Source, systems: Sequence[AnySystem], warn: Warn) -> list[_Side]:
-    sheet, planned = (
-        Source(Tree(table.path).summary) if table.text is None and table.path.is_dir() else table
-    ).planned()
+    sheet, planned = (Source(Tree(table.path).summary) if table.is_folder else table).planned()
     warn_of_problems(sheet, warn)
     runs, sides = list(dict.fromkeys(run for run in planned if run)), []
     for system in map(described_system, systems):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from meshsweep.commands.sources import AnySystem, Source, as_system
+from meshsweep.commands.systems import AnySystem, as_system
 from meshsweep.errors import InputError
 from meshsweep.plan.dry_runs import checked_dry_run, trial_here
 from meshsweep.schedulers.local import Local
@@ -13,6 +13,7 @@ from meshsweep.spec.job import Job, Placement, read_run
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.tables.measurements import DRY_RUN_COLUMNS, TRIAL_COLUMNS
+from meshsweep.table.source import Source
 
 
 def device_here(path: Path, system: AnySystem | None) -> Placement:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from meshsweep.commands.answering import SYSTEM_PATH
 from meshsweep.commands.question import Site
-from meshsweep.commands.sources import AnySystem, Source, as_system
+from meshsweep.commands.systems import AnySystem, as_system
 from meshsweep.errors import InputError, suggestion
 from meshsweep.export import model, origin, training
 from meshsweep.export.folder import write_folder
@@ -26,6 +26,7 @@ from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System, load_system
 from meshsweep.spec.soundness import UNLIKELY_TO_FIT
 from meshsweep.spec.tables.csv_files import read_own_csv
+from meshsweep.table.source import Source
 from meshsweep.trainers import blanks, find_trainer
 from meshsweep.trainers.base import Weights
 
@@ -130,13 +131,13 @@ def _find_in_tree(tree: Tree, path: Path, name: str, experiment: str | None) -> 
 
 
 def _choose(table: Source, name: str, choices: Choices) -> _Chosen:
-    tree = origin.tree_around(table.path) if table.text is None else None
+    tree = origin.tree_around(table.path) if table.frame is None else None
     scheduler = choices.scheduler or ("pbs" if tree and tree.read_state().get("scheduler") == "pbs" else "slurm")
     if scheduler not in SUBMIT_COMMANDS:
         raise InputError(f"--scheduler: {scheduler} is unknown; {suggestion(scheduler, SUBMIT_COMMANDS)}")
     if tree:
         row, given = _find_in_tree(tree, table.path, name, choices.experiment)
-    elif table.text is None and table.path.is_dir():
+    elif table.is_folder:
         raise InputError(f"{table.path}: no sweep has been planned here; name a results folder or a run table")
     else:
         row, given = _find_row(table, name, choices.experiment)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from meshsweep.commands.sources import AnySystem, Source, Warn, described_system, warn_of_problems
+from meshsweep.commands.systems import AnySystem, described_system
 from meshsweep.errors import InputError
 from meshsweep.logs.nccl_tests import read_network
 from meshsweep.predict import explanation
@@ -17,6 +17,7 @@ from meshsweep.spec.settings.system import System, load_system
 from meshsweep.spec.soundness import with_doubt
 from meshsweep.spec.tables.columns import PREDICTION, RESULT
 from meshsweep.spec.tables.measurements import NETWORK_COLUMNS
+from meshsweep.table.source import Source, Warn, warn_of_problems
 from meshsweep.table.spreadsheet import read_sheet
 
 
@@ -154,14 +155,14 @@ def calibrate(table: Source, system: AnySystem, network: Sequence[Path], warn: W
 
 def suggest(
     candidates: Source, system: AnySystem, measured: Sequence[Source], count: int, warn: Warn
-) -> tuple[list[Row], list[str]]:
-    """The chosen rows, and their columns without the results."""
+) -> tuple[dict[int, Row], list[str]]:
+    """The chosen rows by their positions, and their columns without the results."""
     from meshsweep.search import suggestion
 
     described, (sheet, runs) = described_system(system), candidates.planned()
     warn_of_problems(sheet, warn)
     results = _with_doubts([pair for table in measured for pair in table.measured(warn, sheet.rows)], described, warn)
-    rows = [row for row, run in zip(sheet.rows, runs, strict=True) if run]
+    positions = [position for position, run in enumerate(runs) if run]
     if reasons := [reason for run in runs if run and (reason := why_unpredictable(run))]:
         warn(f"{len(reasons)} of {len(runs)} candidates cannot be suggested; the first: {reasons[0]}")
     chosen, misfits = suggestion.suggestions([run for run in runs if run], results, described, count)
@@ -171,4 +172,5 @@ def suggest(
         warn(misfit)
     if not chosen:
         warn("no untried candidate is worth a run")
-    return [rows[index] for index in chosen], [name for name in sheet.columns if name not in RESULT]
+    rows = {positions[index]: sheet.rows[positions[index]] for index in chosen}
+    return rows, [name for name in sheet.columns if name not in RESULT]

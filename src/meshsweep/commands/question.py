@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from meshsweep.commands.sources import AnySystem, as_system
+from meshsweep.commands.systems import AnySystem, as_system
 from meshsweep.errors import InputError, suggestion
 from meshsweep.predict.calibration import roughly_fitted
 from meshsweep.predict.evidence import Evidence

@@ -7,14 +7,13 @@ from pathlib import Path
 from meshsweep.errors import InputError
 from meshsweep.importing.logs import NO_ENDING, read_log, timing
 from meshsweep.logs.logged_parameters import parameter_doubt
-from meshsweep.spec.models.shape import LLAMA_OPTIONS
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.yaml_file import read_mapping
 from meshsweep.spec.status import STATUSES
-from meshsweep.spec.tables.columns import SHAPE
 from meshsweep.table.spreadsheet import read_sheet
 from meshsweep.text import read_text
 from meshsweep.trainers.logged_settings import layout_in_name
+from meshsweep.trainers.nanotron.settings import settings_in_config
 
 TELLTALES = ("run_name", "forward", "backward")
 _COUNTS = ("nnodes", "dp", "tp", "pp", "batch_accumulation_per_replica", "micro_batch_size")
@@ -59,33 +58,6 @@ def read_summary(path: Path, text: str) -> list[Row]:
     return [{name: value for name, value in row.items() if value is not None} for row in rows]
 
 
-def _settings(path: Path) -> Row:
-    config = read_mapping(path)
-
-    def section(*keys: str) -> Row:
-        found = config
-        for key in keys:
-            found = found[key] if isinstance(found.get(key), dict) else {}
-        return found
-
-    model, parallelism, tokens = section("model", "model_config"), section("parallelism"), section("tokens")
-    counts = {
-        name: model.get(name)
-        for name in SHAPE
-        if SHAPE[name] is int and name not in ("max_position_embeddings", *LLAMA_OPTIONS)
-    }
-    counts |= {name: parallelism.get(name) for name in ("dp", "tp", "pp")} | {"seq_len": tokens.get("sequence_length")}
-    counts |= {name: tokens.get(name) for name in ("micro_batch_size", "batch_accumulation_per_replica")}
-    return {name: value for name, value in counts.items() if type(value) is int and value > 0} | {
-        "tie_word_embeddings": bool(model.get("tie_word_embeddings")),
-        "zero_stage": 1 if section("optimizer").get("zero_stage") else 0,
-        "dtype": {"float16": "fp16", "float32": "fp32"}.get(str(section("model").get("dtype")), "bf16"),
-        "tp_mode": "reduce_scatter" if str(parallelism.get("tp_mode")).upper() == "REDUCE_SCATTER" else "all_reduce",
-        "pp_schedule": "1f1b" if parallelism.get("pp_engine") == "1f1b" or parallelism.get("pp") == 1 else "gpipe",
-        "recompute": "full" if parallelism.get("recompute_layer") else "none",
-    }
-
-
 def _latest(folder: Path, pattern: str) -> Path | None:
     """The file of the highest job id."""
     files = [path for path in folder.glob(pattern) if path.stat().st_size]
@@ -112,7 +84,7 @@ def _timing_in(metrics: Path) -> Row:
 def read_run_folder(folder: Path) -> Row:
     row = layout_in_name(folder.name) | {"run_name": folder.name, "trainer": "nanotron"}
     row["model"] = folder.absolute().parents[1].name if folder.absolute().parent.name.endswith("_GPUS") else None
-    row |= _settings(folder / "config.yaml") if (folder / "config.yaml").exists() else {}
+    row |= settings_in_config(read_mapping(folder / "config.yaml")) if (folder / "config.yaml").exists() else {}
     row |= _status(read_text(folder / "status.txt", limit_mib=1))
     log = _latest(folder, "log*.out")
     logged = (log and read_log(log)) or {}

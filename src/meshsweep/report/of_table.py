@@ -19,7 +19,8 @@ from meshsweep.spec.settings.system import System, load_system
 from meshsweep.spec.settings.values import parse_count
 from meshsweep.spec.tables.columns import PREDICTION
 from meshsweep.table.frames import by_key
-from meshsweep.table.run_table import completed, read_run_table, run_if_described
+from meshsweep.table.run_table import completed, run_if_described
+from meshsweep.table.source import Source
 from meshsweep.table.spreadsheet import Sheet
 
 
@@ -101,11 +102,10 @@ def _remarks(rows: Sequence[Row]) -> list[str]:
 
 
 def write_table_report(
-    table: Path,
+    table: Source,
     system: System | None,
     page: Path,
     figures: Path | None = None,
-    text: str | None = None,
     train_tokens: int | str | None = None,
 ) -> None:
     """Without `train_tokens`, the costs are those that the table has."""
@@ -113,11 +113,11 @@ def write_table_report(
         tokens = None if train_tokens is None else parse_count(train_tokens)
     except ValueError as error:
         raise InputError(f"train_tokens: {error}") from None
-    sheet = read_run_table(table, text=text).checked()
+    sheet = table.read().checked()
     sheet.require("gpus" if "gpus" in sheet.columns else "dp")
     _read_costs(sheet)
     _drop_non_numbers(sheet)
-    system_of = _systems(sheet.rows, system, table.parent)
+    system_of = _systems(sheet.rows, system, table.path.parent)
     # A run that names its device was given the peak of that device, or none.
     rows = [
         {"gpus": 0} | completed(row, system_of(row) if system or "device" not in row else None) for row in sheet.rows
@@ -132,13 +132,13 @@ def write_table_report(
         return given if (given and not tokens) or not row["gpus"] else cost_of_run(row, tokens, system_of(row))
 
     report = Report(
-        f"From {table.name}." + (f" Days and costs are for {count_words(tokens)} tokens." if tokens else ""),
+        f"From {table.path.name}." + (f" Days and costs are for {count_words(tokens)} tokens." if tokens else ""),
         rows,
         sections=sections_of(rows),
         remarks=_remarks(rows),
         system_of=system_of,
         cost_of=cost_of,
-        table=table if text is None else None,
+        table=table.path if table.frame is None else None,
         run_names=[row.get("run_name") for row in sheet.rows],
     )
     write_report(report, page, figures)

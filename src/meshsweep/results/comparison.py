@@ -4,7 +4,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from pathlib import Path
 
 import pandas as pd
 
@@ -18,7 +17,8 @@ from meshsweep.spec.layout import Layout
 from meshsweep.spec.records import from_plain
 from meshsweep.spec.run import Row
 from meshsweep.spec.tables.columns import SHAPE
-from meshsweep.table.run_table import completed, read_run_table
+from meshsweep.table.run_table import completed
+from meshsweep.table.source import Source
 
 COMPARISON_COLUMNS = (
     *("change", "model", "gpus", "layout", "old_status", "new_status", "old_tok/s/gpu", "new_tok/s/gpu"),
@@ -29,13 +29,13 @@ _FAILED = ("oom", "timeout", "fail")
 _FITTING = ("completed", PREDICTED)
 
 
-def read_side(path: Path, text: str | None = None) -> tuple[list[Row], dict[str, set[str]]]:
-    """Its runs, and the values that each version and variable had. `text` stands in for the file's content."""
-    tree = Tree(path if path.is_dir() else path.parent)
-    if path.is_dir() and (tree.plan.exists() or not tree.summary.exists()):
+def read_side(source: Source) -> tuple[list[Row], dict[str, set[str]]]:
+    """Its runs, and the values that each version and variable had."""
+    tree = Tree(source.path if source.is_folder else source.path.parent)
+    if source.is_folder and (tree.plan.exists() or not tree.summary.exists()):
         rows = list(results_of(tree).values())
     else:
-        sheet = read_run_table(tree.summary if path.is_dir() else path, text=text).checked()
+        sheet = (Source(tree.summary) if source.is_folder else source).read().checked()
         sheet.require("gpus" if "gpus" in sheet.columns else "dp")
         rows = [completed(row) for row in sheet.rows]
     setting: dict[str, set[str]] = {}

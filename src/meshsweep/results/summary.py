@@ -4,38 +4,43 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import pandas as pd
-
-from meshsweep.files import write_atomic
 from meshsweep.results.attempt import CONFIG_FILE
 from meshsweep.results.outcome import outcome
 from meshsweep.results.parity import with_parity
 from meshsweep.results.tree import Tree
 from meshsweep.spec.job import read_run
 from meshsweep.spec.run import Row, Run
-from meshsweep.spec.tables.columns import RESULT
-from meshsweep.spec.tables.csv_files import write_run_table
-from meshsweep.table.frames import grouped, read_cells, typed_rows
+from meshsweep.spec.tables.columns import COLUMNS, RESULT
+from meshsweep.spec.tables.csv_files import damaged, read_own_csv, write_run_table
+from meshsweep.table.frames import grouped
 
 if TYPE_CHECKING:
     from meshsweep.spec.settings.config import Config
 
-_RUN_KEY = ["experiment", "run_name"]
 Paths = Iterable[Path | str]
 
 
 def read_results(plans: Paths, results: Paths, parities: Paths = (), **where: object) -> dict[Run, Row]:
     """The planned runs that have the values of `where`, joined with their result.csv and their parity."""
-    planned = read_cells(plans)
-    for column, value in where.items():
-        planned = planned[planned[column] == str(value)]
-    results = [*map(Path, results)]
-    # The plan has today's labels, and a result has those of the day on which it was measured.
-    measured = read_cells(results, rows_in_each=1).filter(["run_name", "system", *RESULT])
-    measured["experiment"] = [path.parents[2].name for path in results]
-    joined = pd.concat([planned, measured, read_cells(parities)]).groupby(_RUN_KEY, sort=False).last()
-    rows = typed_rows(planned[_RUN_KEY].join(joined, on=_RUN_KEY))
-    return {Run.from_row(row): row for row in rows}
+    rows = {_key(row): row for row in _read_all(plans) if all(str(row[name]) == str(where[name]) for name in where)}
+    for path in map(Path, results):
+        measured = read_own_csv(path, is_finished=True)
+        if len(measured) != 1 or "run_name" not in measured[0]:
+            raise damaged(path)
+        # The plan has today's labels, and a result has those of the day on which it was measured.
+        kept = {name: value for name, value in measured[0].items() if name == "system" or name in RESULT}
+        rows.get((path.parents[2].name, measured[0]["run_name"]), {}).update(kept)
+    for parity in _read_all(parities):
+        rows.get(_key(parity), {}).update(parity)
+    return {Run.from_row(row): row for row in rows.values()}
+
+
+def _key(row: Row) -> tuple[str, str]:
+    return row["experiment"], row["run_name"]
+
+
+def _read_all(paths: Paths, types: Mapping[str, type] = COLUMNS) -> list[Row]:
+    return [row for path in paths for row in read_own_csv(Path(path), types, is_finished=True)]
 
 
 def collect(tree: Tree, config: "Config", planned: Mapping[Run, Row]) -> dict[Run, Row]:
@@ -56,9 +61,9 @@ def in_summary_order(rows: Iterable[Row], config: "Config") -> list[Row]:
 
 def concatenate(summaries: Paths, path: Path) -> int:
     """Gives the number of rows."""
-    cells = read_cells(summaries)
-    write_atomic(path, cells.to_csv(index=False, lineterminator="\n"))
-    return len(cells)
+    rows = _read_all(summaries, types={})  # as text, so that no digit changes
+    write_run_table(path, rows)
+    return len(rows)
 
 
 def results_of(tree: Tree) -> dict[Run, Row]:

@@ -46,9 +46,12 @@ _LARGEST_COUNT = 2**40
 
 def read_run_table(path: Path, ignoring_results: bool = False, text: str | None = None) -> Sheet:
     """With `ignoring_results`, result columns stay text, with their numbers in our own format."""
-    sheet = read_sheet(path, COLUMNS, text, RESULT if ignoring_results else ())
+    return checked_run_table(read_sheet(path, COLUMNS, text, RESULT if ignoring_results else ()), ignoring_results)
+
+
+def checked_run_table(sheet: Sheet, ignoring_results: bool) -> Sheet:
     if any(set(columns) <= set(sheet.columns) for columns in _OLDER_FILES):
-        raise InputError(f"{path}: these are older results; make a run table of them with 'meshsweep import'")
+        raise InputError(f"{sheet.path}: these are older results; make a run table of them with 'meshsweep import'")
     warn_of_other_columns(sheet)
     for name in sheet.columns:
         if name in COLUMNS and not (ignoring_results and name in RESULT):

@@ -11,14 +11,17 @@ import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from meshsweep.errors import InputError, InputWarning
 from meshsweep.files import MIB
 from meshsweep.spec.run import Row
-from meshsweep.spec.tables.csv_files import unguarded
+from meshsweep.spec.tables.csv_files import format_cell, unguarded
 from meshsweep.streams import chunks
 from meshsweep.text import decode
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 LIMIT_MIB = 256
 Record = tuple[int, list[str]]  # the line on which a row ends, and its cells
@@ -112,22 +115,55 @@ def read_sheet(
     is_ours = not skipped and _is_in_our_format(text, len(header))
     if not is_ours:
         _refuse_open_quotes(path, text, delimiter, [skipped + 1, *(line for line, _ in records)], len(header))
-    canonical = {_plain(name): name for name in types}
-    names = [canonical.get(_plain(name), name) for name in header]
-    if twice := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"{path}: the column {twice[0]} is there twice; remove one")
+    names = _column_names(path, header, types)
     records = _without_totals(path, records, [types.get(name, str) for name in names])
-    sheet = Sheet(path, [name for name in names if name], [{} for _ in records], [line for line, _ in records])
+    problems = {}
     width = max(index for index, name in enumerate(names) if name) + 1
     is_regular = len(records) > 1 and all(len(cells) >= width for _, cells in records[:-1])
     for index, (_, cells) in enumerate(records):
         is_cut = index == len(records) - 1 and len(cells) < width and (is_regular or not text.endswith(("\n", "\r")))
         if is_cut or "".join(cells[len(names) :]).strip():
-            sheet.problems[index] = f"it has {len(cells)} cells, but the header has {len(names)}"
+            problems[index] = f"it has {len(cells)} cells, but the header has {len(names)}"
         cells += [""] * (len(names) - len(cells))
+    sheet = _typed_sheet(path, names, records, types, passed_on, "," if delimiter == ";" else ".")
+    sheet.problems |= problems
+    return sheet
+
+
+def sheet_of_frame(
+    label: Path, frame: "pd.DataFrame", types: Mapping[str, type], passed_on: Collection[str], keeps_every_row: bool
+) -> Sheet:
+    """With the checks that a file gets. Messages count lines as in the frame's CSV, so its first row is line 2."""
+    names = _column_names(label, [str(name).strip() for name in frame.columns], types)
+    values = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
+    records = [(line, [*map(format_cell, row)]) for line, row in enumerate(values, 2)]
+    if not keeps_every_row:
+        filled = [record for record in records if "".join(record[1]).strip()]
+        records = _without_totals(label, filled, [types.get(name, str) for name in names])
+    return _typed_sheet(label, names, records, types, passed_on, ".")
+
+
+def _column_names(path: Path, header: Sequence[str], types: Mapping[str, type]) -> list[str]:
+    canonical = {_plain(name): name for name in types}
+    names = [canonical.get(_plain(name), name) for name in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise InputError(f"{path}: the column {twice[0]} is there twice; remove one")
+    return names
+
+
+def _typed_sheet(
+    path: Path,
+    names: Sequence[str],
+    records: Sequence[Record],
+    types: Mapping[str, type],
+    passed_on: Collection[str],
+    usual_mark: str,
+) -> Sheet:
+    """`usual_mark` is the decimal mark to assume where no number shows it."""
+    sheet = Sheet(path, [name for name in names if name], [{} for _ in records], [line for line, _ in records])
     by_column = dict(zip(names, zip(*(cells for _, cells in records), strict=False), strict=False))
     mark = _decimal_mark([cells for name, cells in by_column.items() if types.get(name) in (int, float)])
-    is_guess, mark = not mark, mark or ("," if delimiter == ";" else ".")
+    is_guess, mark = not mark, mark or usual_mark
     for name, column in by_column.items():
         convert = _converter(types.get(name, str), mark, is_guess and "tok" not in name)
         if name in passed_on and types[name] is not str:

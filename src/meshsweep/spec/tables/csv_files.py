@@ -57,20 +57,29 @@ def append_rows(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None
         stream.write(to_csv(rows, columns, has_header=not whole).encode())
 
 
-def read_own_csv(path: Path, types: Mapping[str, type] = COLUMNS) -> list[Row]:
-    """The rows of a file that meshsweep wrote, without their empty cells. A missing file has none."""
+def read_own_csv(path: Path, types: Mapping[str, type] = COLUMNS, is_finished: bool = False) -> list[Row]:
+    """The rows of a file that meshsweep wrote, without their empty cells. A missing file has none.
+
+    A file may end in half a line while it is being written. With `is_finished`, that counts as damage.
+    """
     try:
         with path.open(newline="", encoding="utf-8") as stream:
-            # A file that is still being written may end in half a line.
-            return [typed_row(row, types) for row in csv.DictReader(line for line in stream if line[-1] in "\r\n")]
+            lines = stream.readlines()
+        is_cut = not lines or lines[-1][-1] not in "\r\n"
+        header, *records = [*filter(None, csv.reader(lines[:-1] if is_cut else lines))] or [[]]
+        if is_cut and is_finished:
+            raise damaged(path)
+        kinds = [types.get(name, str) for name in header]
+        columns = (zip(header, kinds, cells, strict=is_finished or len(cells) > len(header)) for cells in records)
+        return [{name: _typed(cell, kind) for name, kind, cell in row if cell} for row in columns]
     except FileNotFoundError:
         return []
-    except (ValueError, TypeError, AttributeError, csv.Error):
-        raise InputError(f"{path}: the file is damaged; delete it, and the workflow makes it again") from None
+    except (ValueError, csv.Error):
+        raise damaged(path) from None
 
 
-def typed_row(cells: Mapping[str, str], types: Mapping[str, type] = COLUMNS) -> Row:
-    return {name: _typed(cell, types.get(name, str)) for name, cell in cells.items() if cell}
+def damaged(path: Path) -> InputError:
+    return InputError(f"{path}: the file is damaged; delete it, and the workflow makes it again")
 
 
 def _typed(cell: str, kind: type) -> Any:

@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import yaml
 from pydantic import Field, field_validator
@@ -25,9 +25,11 @@ from meshsweep.trainers import blanks
 from meshsweep.trainers.base import ADAMW, PYTHON, Exported, Needs, RealTraining, Trainer
 from meshsweep.trainers.constants import with_marks
 from meshsweep.trainers.nanotron import constants as nanotron_constants
-from meshsweep.trainers.nanotron.constants import SIZES, constant_keys, users_keys
+from meshsweep.trainers.nanotron.constants import constant_keys, users_keys
 from meshsweep.trainers.nanotron.export import LAYOUT_KEYS, real_config, starting_weights
+from meshsweep.trainers.nanotron.settings import MODEL, SETTINGS
 from meshsweep.trainers.options import BaseConfig, merged, picked
+from meshsweep.trainers.settings import changed, value_at, written
 from meshsweep.trainers.templates import template
 
 CONFIG_FILE = "nanotron.yaml"
@@ -37,42 +39,8 @@ _DEFAULT_VARIABLES = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
 _NOT_FROM_BASE = {"parallelism": ("context_parallel_size", "expert_parallel_size"), "model": ("init_method",)}
 
 
-class Setting(NamedTuple):
-    """A key of the base config that can make a row false."""
-
-    path: str
-    harmless: tuple[Any, ...]  # its values, besides null, that leave the row true
-    column: str = ""  # the one that it would contradict; without one, it gives a doubt and is not refused
-
-
-_MODEL = "model.model_config"
-_SETTINGS = (
-    Setting(f"{_MODEL}.moe_config", (), "num_experts"),
-    Setting(f"{_MODEL}.sliding_window_size", (), "sliding_window"),
-    Setting(f"{_MODEL}.attention_bias", (False,), "qkv_bias"),
-    Setting(f"{_MODEL}.flex_attention_mask", (), "attention"),
-    Setting(f"{_MODEL}._attn_implementation", ("flash_attention_2",), "attention"),
-    Setting(f"{_MODEL}.is_starcoder2_config", (), "family"),
-    Setting(f"{_MODEL}.hidden_act", ("silu", "swish")),
-    Setting(f"{_MODEL}.no_rope_layer", ()),
-    Setting(f"{_MODEL}.z_loss_enabled", (False,)),
-    Setting("optimizer.accumulate_grad_in_fp32", (True,)),
-    Setting("optimizer.optimizer_factory.name", ("adamW",)),
-)
-
-
-def _at(config: Any, path: str) -> Any:
-    for key in path.split("."):
-        config = config.get(key) if isinstance(config, dict) else None
-    return config
-
-
 def _model_config(base: Any) -> dict[str, Any]:
-    return found if isinstance(found := _at(base, _MODEL), dict) else {}
-
-
-def _changed(base: dict[str, Any]) -> list[Setting]:
-    return [setting for setting in _SETTINGS if _at(base, setting.path) not in (None, *setting.harmless)]
+    return found if isinstance(found := value_at(base, MODEL), dict) else {}
 
 
 def _stages(base: dict[str, Any]) -> list[dict[str, Any]]:
@@ -82,9 +50,9 @@ def _stages(base: dict[str, Any]) -> list[dict[str, Any]]:
 
 def _may_mask_documents(base: dict[str, Any]) -> bool:
     """Only the Qwen2 code does so, and its default depends on the version."""
-    masks = _at(base, f"{_MODEL}._use_doc_masking")
-    is_on = _at(base, f"{_MODEL}.is_qwen2_config") if masks is None else masks
-    return bool(is_on) and any(_at(stage, "data.dataset") for stage in _stages(base))
+    masks = value_at(base, f"{MODEL}._use_doc_masking")
+    is_on = value_at(base, f"{MODEL}.is_qwen2_config") if masks is None else masks
+    return bool(is_on) and any(value_at(stage, "data.dataset") for stage in _stages(base))
 
 
 def _has_weights_on_every_stage(run: Run) -> bool:
@@ -134,9 +102,9 @@ class NanotronOptions(Section):
     @field_validator("base_config")
     @classmethod
     def _agrees_with_the_row(cls, base: dict[str, Any]) -> dict[str, Any]:
-        for setting in _changed(base):
+        for setting in changed(SETTINGS, base):
             if setting.column:
-                raise ValueError(f"{setting.path} would contradict the column {setting.column}; remove it")
+                raise ValueError(f"{setting.key} would contradict the column {setting.column}; remove it")
         return base
 
 
@@ -180,8 +148,6 @@ def _of_base(base: dict[str, Any], run: Run, steps: float) -> dict[str, Any]:
 
 
 def _of_run(training: Training) -> dict[str, Any]:
-    run, shape, layout = training.run, training.run.shape, training.run.layout
-    model = {name: getattr(shape, name) for name in (*SIZES, "vocab_size", "tie_word_embeddings")}
     # nanotron advances its profiler before each step, so one more is skipped. Its check that the profiler ends in
     # time does not allow for that, but passes an endless `repeat`.
     profiler = {
@@ -189,30 +155,9 @@ def _of_run(training: Training) -> dict[str, Any]:
         "skip_first": training.steps - training.profiled_steps + 1,
         **{"wait": 0, "warmup": 0, "active": training.profiled_steps, "repeat": 0},
     }
-    return {
-        "general": {"run": run.name, "benchmark_csv_path": None},
-        "model": {
-            "dtype": {"bf16": "bfloat16", "fp16": "float16"}[run.dtype],
-            "make_vocab_size_divisible_by": 1,
-            # Without `is_llama_config`, which is the default, a base config can choose nanotron's Qwen2 code.
-            "model_config": model | {"max_position_embeddings": run.seq_len},
-        },
-        "parallelism": {
-            **{axis: getattr(layout, axis) for axis in ("dp", "tp", "pp")},
-            "pp_engine": "afab" if layout.pp_schedule == "gpipe" else "1f1b",
-            "tp_mode": layout.tp_mode.upper(),
-            # Only sequence parallelism can overlap its transfers.
-            "tp_linear_async_communication": layout.tp_mode == "reduce_scatter",
-            "recompute_layer": layout.recompute == "full",
-        },
-        "tokens": {
-            "sequence_length": run.seq_len,
-            "train_steps": training.steps,
-            "micro_batch_size": layout.micro_batch_size,
-            "batch_accumulation_per_replica": layout.batch_accumulation_per_replica,
-            "val_check_interval": -1,
-        },
-        "optimizer": {"zero_stage": layout.zero_stage},
+    of_benchmark = {
+        "general": {"run": training.run.name, "benchmark_csv_path": None},
+        "tokens": {"train_steps": training.steps, "val_check_interval": -1},
         "logging": {"log_level": "info", "log_level_replica": "info", "iteration_step_info_interval": 1},
         # A benchmark neither resumes from the user's checkpoints nor writes over them.
         "checkpoints": {
@@ -225,6 +170,8 @@ def _of_run(training: Training) -> dict[str, Any]:
         "lighteval": None,
         "s3_upload": None,
     }
+    # Without `is_llama_config`, which is the default, a base config can choose nanotron's Qwen2 code.
+    return merged(written(SETTINGS, training.run), of_benchmark)
 
 
 def _program(config: dict[str, Any], script: str, default_variables: Mapping[str, str]) -> Program:
@@ -271,7 +218,9 @@ class Nanotron(Trainer):
 
     def doubts(self, training: Training) -> Sequence[str]:
         base = (training.options or {}).get("base_config") or {}
-        doubts = [f"base_config sets {setting.path} to {_at(base, setting.path)}" for setting in _changed(base)]
+        doubts = [
+            f"base_config sets {setting.key} to {value_at(base, setting.key)}" for setting in changed(SETTINGS, base)
+        ]
         if _may_mask_documents(base):
             doubts.append("attention may stay within documents, since base_config's _use_doc_masking is not false")
         return doubts
@@ -294,7 +243,7 @@ class Nanotron(Trainer):
         training, options = real.training, NanotronOptions.model_validate(real.training.options)
         run, base = training.run, _of_base(options.base_config, training.run, math.inf)
         config = real_config(_defaults(training, with_marks(run)), base, _of_run(training), real)
-        if start := starting_weights(real) or _at(options.base_config, "model.init_method"):
+        if start := starting_weights(real) or value_at(options.base_config, "model.init_method"):
             config["model"]["init_method"] = start
         notes = nanotron_constants.notes(run, _model_config(options.base_config))
         return Exported(_program(config, options.script, _DEFAULT_VARIABLES), notes)

@@ -17,11 +17,12 @@ from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import PYTHON, RUN_FOLDER, Exported, Needs, RealTraining, Trainer
+from meshsweep.trainers.settings import value_at
 from meshsweep.trainers.templates import template
 from meshsweep.trainers.torchtitan import export as torchtitan_export
 from meshsweep.trainers.torchtitan import log
 from meshsweep.trainers.torchtitan.constants import unbuildable
-from meshsweep.trainers.torchtitan.options import TorchtitanOptions, checked_options, setting, undescribed_settings
+from meshsweep.trainers.torchtitan.options import TorchtitanOptions, checked_options, undescribed_settings
 from meshsweep.trainers.torchtitan.recipe import RECIPE_MODULE, recipe_files
 from meshsweep.trainers.torchtitan.rules import FITS_TEST_TOKENIZER, RULES_02, RULES_04, as_it_runs, system_rules
 from meshsweep.trainers.torchtitan.toml import CONFIG_FILE, FLAVOR_MODULE, toml_files
@@ -101,7 +102,7 @@ class Torchtitan(Trainer):
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
         options = checked_options(experiment.trainer_options)
         rules = RULES_02 if options.planned_version == "0.2" else RULES_04
-        has_tokenizer = any(setting(options.base_config, key) for key in _TOKENIZER_KEYS[options.planned_version])
+        has_tokenizer = any(value_at(options.base_config, key) for key in _TOKENIZER_KEYS[options.planned_version])
         return rules if has_tokenizer else (*rules, FITS_TEST_TOKENIZER)
 
     def system_rules(self, experiment: Experiment, system: System) -> Sequence[Rule]:
@@ -121,7 +122,7 @@ class Torchtitan(Trainer):
         options, layout = checked_options(training.options), training.run.layout
         settings = undescribed_settings(options.base_config, layout.fp8, layout.compile)
         doubts = [undescribed({f"torchtitan's {text}": True}) for text in settings]
-        has_graphs = layout.ep == 1 and not setting(options.base_config, "training.disable_cuda_graphs")
+        has_graphs = layout.ep == 1 and not value_at(options.base_config, "training.disable_cuda_graphs")
         if options.planned_version == "0.4" and has_graphs and training.warmup_steps < _CAPTURE_STEP:
             doubts.append(f"torchtitan records a CUDA graph in a timed step; give warmup_steps {_CAPTURE_STEP}")
         return doubts

@@ -13,9 +13,10 @@ from meshsweep.trainers import blanks
 from meshsweep.trainers.base import ADAMW, RealTraining, Weights
 from meshsweep.trainers.constants import with_marks
 from meshsweep.trainers.options import merged, picked, without
+from meshsweep.trainers.settings import value_at
 from meshsweep.trainers.torchtitan import recipe as torchtitan_recipe
 from meshsweep.trainers.torchtitan import toml as torchtitan_toml
-from meshsweep.trainers.torchtitan.options import TorchtitanOptions, setting
+from meshsweep.trainers.torchtitan.options import TorchtitanOptions
 from meshsweep.trainers.torchtitan.settings import TEST_DATA, TEST_TOKENIZER
 
 _OF_A_BENCHMARK = (
@@ -71,7 +72,7 @@ def _initial_load(weights: Weights | None) -> dict[str, Any]:
 
 def _toml_files(real: RealTraining, options: TorchtitanOptions) -> dict[str, str]:
     training, run = real.training, real.training.run
-    has_checkpoints = setting(options.base_config, "checkpoint.enable") is not False
+    has_checkpoints = value_at(options.base_config, "checkpoint.enable") is not False
     checkpoints = {"checkpoint": {"enable": True, "interval": blanks.CHECKPOINT_STEPS}} if has_checkpoints else {}
     if real.weights and not has_checkpoints:
         raise InputError("--weights: your base config turns checkpoints off, and torchtitan then loads none")
@@ -125,8 +126,8 @@ def notes(run: Run, options: TorchtitanOptions) -> list[str]:
         "model's Hugging Face format cannot hold. 0.4 has the loss.": options.planned_version == "0.2"
         and run.shape.num_experts
         and not run.shape.sigmoid_router,
-        "Your base config turns checkpoints off, and so does the export.": setting(base, "checkpoint.enable") is False,
-        f"{torchtitan_toml.FLAVOR_MODULE}.py replaces your custom_import; import yours there if you need it.": setting(
+        "Your base config turns checkpoints off, and so does the export.": value_at(base, "checkpoint.enable") is False,
+        f"{torchtitan_toml.FLAVOR_MODULE}.py replaces your custom_import; import yours there if you need it.": value_at(
             base, "experimental.custom_import"
         ),
     }

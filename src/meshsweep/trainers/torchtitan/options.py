@@ -8,48 +8,10 @@ from pydantic import Field, ValidationInfo, field_validator
 
 from meshsweep.spec.settings.validation import TRUSTED_PATHS, Section
 from meshsweep.trainers.options import BaseConfig
+from meshsweep.trainers.settings import changed, value_at
+from meshsweep.trainers.torchtitan.settings import SETTINGS_02, SETTINGS_04
 from meshsweep.trainers.torchtitan.version import Version, version_of
 
-# For 0.2, a key's axis and the key's default. A whole TOML may spell out a default, and the run replaces the other keys
-# of its shape and layout.
-_AXES_02: dict[str, tuple[str, Any]] = {
-    "parallelism.enable_async_tensor_parallel": ("tp_overlap", False),
-    "parallelism.expert_parallel_degree": ("ep", 1),
-    "parallelism.expert_tensor_parallel_degree": ("expert_tp", 1),
-    "parallelism.expert_parallel_comm_backend": ("dispatcher", "standard"),
-    "debug.moe_force_load_balance": ("routing", False),
-    "training.mixed_precision_reduce": ("grad_dtype", "float32"),
-    "quantize.linear.float8.recipe_name": ("fp8", None),
-    "quantize.linear.mx.recipe_name": ("fp8", "mxfp8_cublas"),
-}
-_AXES_04 = {
-    "model": "model",
-    "loss": "fused_loss",
-    "activation_remat": "recompute",
-    "profiler": "profile",
-    "training.steps": "steps",
-    "training.max_context_length": "seq_len",
-    "training.num_tokens_per_microbatch_per_dp_rank": "micro_batch_size",
-    "training.num_tokens_per_train_step": "global_batch_size",
-    "training.mixed_precision_param": "dtype",
-    "training.mixed_precision_reduce": "grad_dtype",
-    "dataloader.max_num_documents": "micro_batch_size",
-    "dataloader.num_mtp_layers": "model",
-    "parallelism.data_parallel_replicate_degree": "zero_group_size",
-    "parallelism.data_parallel_shard_degree": "zero_group_size",
-    "parallelism.fsdp_reshard_after_forward": "zero_stage",
-    "parallelism.tensor_parallel_degree": "tp",
-    "parallelism.enable_sequence_parallel": "tp_mode",
-    "parallelism.context_parallel_degree": "cp",
-    "parallelism.context_parallel_load_balancer": "cp_mode",
-    "parallelism.pipeline_parallel_degree": "pp",
-    "parallelism.pipeline_parallel_schedule": "pp_schedule",
-    "parallelism.pipeline_parallel_schedule_csv": "pp_schedule",
-    "parallelism.pipeline_parallel_layers_per_stage": "virtual_stages",
-    "parallelism.pipeline_parallel_module_fqns_per_model_part": "virtual_stages",
-    "parallelism.num_pp_microbatches": "batch_accumulation_per_replica",
-    "parallelism.expert_parallel_degree": "ep",
-}
 _SECTIONS_04 = ("training", "parallelism", "dataloader", "optim", "metrics", "comm", "debug", "garbage_collector")
 
 # Keys that no column describes, with the values that change nothing.
@@ -82,14 +44,6 @@ _HARMLESS_COMPILED: dict[str, tuple[Any, ...]] = {
 NOT_IN_FP8 = ("output", "router.gate")
 
 
-def setting(config: Mapping[str, Any], key: str) -> Any:
-    """The value of a dotted key, or None."""
-    value: Any = config
-    for part in key.split("."):
-        value = value.get(part) if isinstance(value, Mapping) else None
-    return value
-
-
 def _controlled(key: str, axis: str) -> ValueError:
     return ValueError(f"{key} is set by the experiment's {axis}; remove it here, and give {axis} instead")
 
@@ -101,26 +55,25 @@ def _check_for_02(config: dict[str, Any]) -> None:
         tomli_w.dumps(config)
     except TypeError:
         raise ValueError("it has a value that TOML cannot hold, such as null") from None
-    if any(word in str(setting(config, "model.converters")) for word in ("float8", "mx")):
+    if any(word in str(value_at(config, "model.converters")) for word in ("float8", "mx")):
         raise _controlled("model.converters", "fp8")
-    for key, (axis, default) in _AXES_02.items():
-        if setting(config, key) not in (None, default):
-            raise _controlled(key, axis)
+    if conflicts := changed(SETTINGS_02, config):
+        raise _controlled(conflicts[0].key, conflicts[0].column)
 
 
 def _check_for_04(config: dict[str, Any]) -> None:
     for key, section in config.items():
-        if key == "hf_assets_path" or (key in _AXES_04 and key != "model"):
+        if key == "hf_assets_path" or (key != "model" and any(key == each.key for each in SETTINGS_04)):
             continue
         if key not in _SECTIONS_04:
             known = ", ".join(_SECTIONS_04)
             raise ValueError(f"{key}: for torchtitan 0.4, which has no TOML, give only hf_assets_path, {known}")
         if not isinstance(section, dict):
             raise ValueError(f"{key} must be a section of keys")
-    for key, axis in _AXES_04.items():
+    for key, column, *_ in SETTINGS_04:
         section, _, name = key.rpartition(".")
         if name in (config.get(section, {}) if section else config):
-            raise _controlled(key, axis)
+            raise _controlled(key, column)
 
 
 class TorchtitanOptions(Section):
@@ -162,8 +115,8 @@ def undescribed_settings(config: Mapping[str, Any], fp8: str, is_compiled: bool)
     """As `key = value`."""
     harmless = _HARMLESS | (_HARMLESS_COMPILED if is_compiled else {})
     harmless |= _HARMLESS_IN_FLOAT8 if fp8 == "tensorwise" else {}
-    keys = [key for key, values in harmless.items() if setting(config, key) not in (None, *values)]
+    keys = [key for key, values in harmless.items() if value_at(config, key) not in (None, *values)]
     skipped = f"quantize.linear.{'mx' if fp8 == 'mxfp8' else 'float8'}.filter_fqns"
-    if fp8 != "none" and any(name not in NOT_IN_FP8 for name in setting(config, skipped) or ()):
+    if fp8 != "none" and any(name not in NOT_IN_FP8 for name in value_at(config, skipped) or ()):
         keys.append(skipped)
-    return [f"{key} = {setting(config, key)}" for key in keys]
+    return [f"{key} = {value_at(config, key)}" for key in keys]

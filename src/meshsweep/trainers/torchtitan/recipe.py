@@ -10,15 +10,15 @@ from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.run import Run
 from meshsweep.trainers.base import SEQUENCE_BALANCE_LOSS
 from meshsweep.trainers.options import merged
+from meshsweep.trainers.settings import written
 from meshsweep.trainers.templates import template
 from meshsweep.trainers.torchtitan.options import TorchtitanOptions
 from meshsweep.trainers.torchtitan.rules import model_name
 from meshsweep.trainers.torchtitan.settings import (
+    SETTINGS_04,
     TEST_DATA,
     TEST_TOKENIZER,
-    degrees,
     profiling,
-    stage_modules,
     timed_constants,
 )
 
@@ -47,30 +47,15 @@ def with_defaults(training: Training, options: TorchtitanOptions) -> dict[str, A
 
 
 def of_run(training: Training) -> dict[str, Any]:
-    run, layout = training.run, training.run.layout
-    pipeline = {
-        "num_pp_microbatches": layout.batch_accumulation_per_replica,
-        "pipeline_parallel_module_fqns_per_model_part": stage_modules(run, "lm_head"),
-    }
-    return {
+    # Sending tokens to their experts waits for the host, which a CUDA graph cannot.
+    graphs = {"disable_cuda_graphs": True} if training.run.layout.ep > 1 else {}
+    of_benchmark = {
         "dump_folder": ".",
-        "training": {
-            "steps": training.steps,
-            "max_context_length": run.seq_len,
-            "num_tokens_per_microbatch_per_dp_rank": layout.micro_batch_size * run.seq_len,
-            "num_tokens_per_train_step": layout.global_batch_size * run.seq_len,
-            "mixed_precision_param": "bfloat16",
-            "mixed_precision_reduce": "bfloat16" if layout.grad_dtype == "bf16" else "float32",
-            # Sending tokens to their experts waits for the host, which a CUDA graph cannot.
-            **({"disable_cuda_graphs": True} if layout.ep > 1 else {}),
-        },
-        "parallelism": degrees(layout)
-        | {"enable_sequence_parallel": layout.tp_mode == "reduce_scatter"}
-        | (pipeline if layout.pp > 1 else {}),
-        "dataloader": {"max_num_documents": layout.micro_batch_size},
+        "training": {"steps": training.steps} | graphs,
         "metrics": {"log_freq": 1},
         "profiler": profiling(training),
     }
+    return merged(written(SETTINGS_04, training.run), of_benchmark)
 
 
 def _rope(constants: Constants) -> dict[str, Any]:

@@ -11,15 +11,15 @@ from meshsweep.spec.models.constants import LATENT_NORM_EPS, Constants
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
 from meshsweep.trainers.options import merged
+from meshsweep.trainers.settings import value_at, written
 from meshsweep.trainers.templates import template
-from meshsweep.trainers.torchtitan.options import NOT_IN_FP8, TorchtitanOptions, setting
+from meshsweep.trainers.torchtitan.options import NOT_IN_FP8, TorchtitanOptions
 from meshsweep.trainers.torchtitan.rules import model_name
 from meshsweep.trainers.torchtitan.settings import (
+    SETTINGS_02,
     TEST_DATA,
     TEST_TOKENIZER,
-    degrees,
     profiling,
-    stage_modules,
     timed_constants,
 )
 
@@ -133,24 +133,11 @@ def flavor_module(run: Run, constants: Constants) -> str:
     return ring if run.layout.cp > 1 else flavor
 
 
-def _parallelism(run: Run) -> dict[str, Any]:
-    layout = run.layout
-    settings = degrees(layout) | {
-        "context_parallel_rotate_method": "alltoall",
-        "pipeline_parallel_microbatch_size": layout.micro_batch_size,
-        "pipeline_parallel_schedule_csv": "",
-    }
-    settings |= {"module_fqns_per_model_part": stage_modules(run, "output")} if layout.pp > 1 else {}
-    settings |= {"enable_async_tensor_parallel": True} if layout.tp_overlap else {}
-    settings |= {"expert_tensor_parallel_degree": layout.expert_tp} if run.shape.num_experts else {}
-    return settings | ({"expert_parallel_comm_backend": "deepep"} if layout.dispatcher == "deepep" else {})
-
-
 def fp8_settings(run: Run, base_config: dict[str, Any]) -> dict[str, Any]:
     if run.layout.fp8 == "none":
         return {}
     kind = "mx" if run.layout.fp8 == "mxfp8" else "float8"
-    skipped = setting(base_config, f"quantize.linear.{kind}.filter_fqns") or ()
+    skipped = value_at(base_config, f"quantize.linear.{kind}.filter_fqns") or ()
     linear: dict[str, Any] = {"filter_fqns": list(dict.fromkeys((*NOT_IN_FP8, *skipped)))}
     # Without a name the recipe is tensorwise, and only then may the weights be gathered in FP8.
     if run.layout.fp8 == "rowwise":
@@ -158,7 +145,7 @@ def fp8_settings(run: Run, base_config: dict[str, Any]) -> dict[str, Any]:
     parts = {"linear": {kind: linear}}
     if run.shape.num_experts:
         parts["grouped_mm"] = {kind: {"fqns": ["moe.experts"]}}
-    converters = [*(setting(base_config, "model.converters") or ()), *(f"quantize.{part}.{kind}" for part in parts)]
+    converters = [*(value_at(base_config, "model.converters") or ()), *(f"quantize.{part}.{kind}" for part in parts)]
     return {"model": {"converters": converters}, "quantize": parts}
 
 
@@ -184,30 +171,17 @@ def with_defaults(training: Training, options: TorchtitanOptions) -> dict[str, A
 
 
 def of_run(training: Training) -> dict[str, Any]:
-    run, layout = training.run, training.run.layout
-    # A pipeline cuts the local batch into micro-batches; without one, torchtitan accumulates local batches.
-    local_batch = layout.micro_batch_size * (layout.batch_accumulation_per_replica if layout.pp > 1 else 1)
-    return {
-        "job": {"dump_folder": ".", "description": run.name},
+    of_benchmark = {
+        "job": {"dump_folder": ".", "description": training.run.name},
         "experimental": {"custom_import": FLAVOR_MODULE},
-        "model": {"name": model_name(run.shape), "flavor": "meshsweep"},
-        "training": {
-            "seq_len": run.seq_len,
-            "steps": training.steps,
-            "local_batch_size": local_batch,
-            "global_batch_size": layout.global_batch_size,
-            **({"dtype": "float32"} if run.dtype == "fp32" else {}),
-            "mixed_precision_param": "bfloat16" if run.dtype == "bf16" else "float32",
-        },
-        "parallelism": _parallelism(run),
-        "activation_checkpoint": {"mode": layout.recompute, "selective_ac_option": "op"},
-        "compile": {"enable": layout.compile},
+        "model": {"name": model_name(training.run.shape), "flavor": "meshsweep"},
+        "training": {"steps": training.steps},
         "metrics": {"log_freq": 1},
         "checkpoint": {"enable": False, "create_seed_checkpoint": False},
         "validation": {"enable": False},
         "profiling": profiling(training),
-        "debug": {"moe_force_load_balance": layout.routing == "balanced"} if run.shape.num_experts else {},
     }
+    return merged(written(SETTINGS_02, training.run), of_benchmark)
 
 
 def toml_files(training: Training, options: TorchtitanOptions) -> dict[str, str]:

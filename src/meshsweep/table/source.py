@@ -1,30 +1,39 @@
-"""The tables and systems that commands and programs hand in."""
+"""A run table that a command or a program hands in."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from meshsweep.predict.machine import require_figures
 from meshsweep.spec.run import Row, Run
-from meshsweep.spec.settings.system import System, load_system
-from meshsweep.table.run_table import fill_in, read_run_table, runs_of
-from meshsweep.table.spreadsheet import Sheet
+from meshsweep.spec.tables.columns import COLUMNS, RESULT
+from meshsweep.table.run_table import checked_run_table, fill_in, read_run_table, runs_of
+from meshsweep.table.spreadsheet import Sheet, sheet_of_frame
 
-AnySystem = str | os.PathLike[str] | Mapping[str, Any] | System
+if TYPE_CHECKING:
+    import pandas as pd
+
 Warn = Callable[[str], None]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
-    """A run table in a file, or in `text`. The path then only names it in messages."""
+    """A run table in a file, or in a DataFrame. The path then only names it in messages."""
 
     path: Path
-    text: str | None = None
+    frame: "pd.DataFrame | None" = None
+
+    @property
+    def is_folder(self) -> bool:
+        return self.frame is None and self.path.is_dir()
 
     def read(self, ignoring_results: bool = False) -> Sheet:
-        return read_run_table(self.path, ignoring_results, self.text)
+        if self.frame is None:
+            return read_run_table(self.path, ignoring_results)
+        # Rows that are only passed on go back to the caller by their position.
+        passed_on = RESULT if ignoring_results else ()
+        sheet = sheet_of_frame(self.path, self.frame, COLUMNS, passed_on, keeps_every_row=ignoring_results)
+        return checked_run_table(sheet, ignoring_results)
 
     def planned(self) -> tuple[Sheet, list[Run | None]]:
         """Its result columns stay text. A row that describes no run gives None."""
@@ -44,16 +53,3 @@ def warn_of_problems(sheet: Sheet, warn: Warn) -> None:
     if sheet.problems:
         first = min(sheet.problems)
         warn(f"{sheet.error(first, sheet.problems[first])} ({len(sheet.problems)} rows are left out)")
-
-
-def as_system(given: AnySystem) -> System:
-    if isinstance(given, System):
-        return given
-    return load_system(given if isinstance(given, Mapping) else os.fspath(given))
-
-
-def described_system(given: AnySystem) -> System:
-    """One that has the figures that a prediction needs."""
-    system = as_system(given)
-    require_figures(system)
-    return system
