@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Puts Megatron into DIR for tests/test_megatron.py, which finds it through MESHSWEEP_MEGATRON=DIR.
+# Puts Megatron into DIR for tests/trainers/test_megatron.py, which finds it through MESHSWEEP_MEGATRON=DIR.
 # It runs on the torch of the active environment: its own dependencies are for GPUs.
 set -euo pipefail
 folder=${1:?usage: set-up-megatron.sh DIR}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs torchtitan 0.4 into DIR for tests/test_torchtitan.py, which finds it through MESHSWEEP_TORCHTITAN_04=DIR.
+# Installs torchtitan 0.4 into DIR for tests/trainers/test_torchtitan.py, which finds it through MESHSWEEP_TORCHTITAN_04=DIR.
 # It runs on the active environment's torch: its full set of dependencies is for GPUs.
 set -euo pipefail
 folder=${1:?usage: set-up-torchtitan.sh DIR}

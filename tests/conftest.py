@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import ROOT, Project, require, wait_for
+from support import ROOT, TESTS, Project, require, wait_for
 
 if importlib.util.find_spec("hypothesis"):
     from hypothesis import settings
@@ -16,7 +16,7 @@ if importlib.util.find_spec("hypothesis"):
     settings.load_profile("seeded")
 else:
     # A GPU machine may have only torch, PyYAML and pytest.
-    collect_ignore = [path.name for path in Path(__file__).parent.glob("test_*.py") if path.name != "test_gpu.py"]
+    collect_ignore = [path for path in TESTS.rglob("test_*.py") if path.name != "test_gpu.py"]
 
 
 @pytest.hookimpl(tryfirst=True)

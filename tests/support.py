@@ -14,7 +14,8 @@ import yaml
 
 from meshsweep.spec.tables.csv_files import read_own_csv
 
-ROOT = Path(__file__).parents[1]
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
 # A stand-in for a trainer, for tests of the workflow: it starts at once, where torch takes seconds.
 STEPS = 'for step in 1 2 3 4; do echo "step $step took 0.{micro_batch_size}5"; done'
 PATTERN = r"step (?P<step>\d+) took (?P<step_time_s>\S+)"

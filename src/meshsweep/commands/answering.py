@@ -12,7 +12,7 @@ from meshsweep.plan.space import Space, on_gpus
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.search.best import Answer, best_layouts, speed_ratio
-from meshsweep.spec.run import Row
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.tables.columns import PLANNED, PREDICTION, RESULT
@@ -52,7 +52,11 @@ def _trainers(question: Question) -> list[str]:
     on_cpu = any(is_cpu(site.system) for site in question.sites)
     return list(
         dict.fromkeys(
-            [*sorted(set(measured), key=measured.count, reverse=True), *([] if on_cpu else ["megatron"]), "native"]
+            [
+                *sorted(set(measured), key=measured.count, reverse=True),
+                *([] if on_cpu else ["megatron"]),
+                BUILT_IN_TRAINER,
+            ]
         )
     )
 

@@ -19,7 +19,7 @@ from meshsweep.export.outlook import outlook_of
 from meshsweep.export.scripts import SUBMIT_COMMANDS, Scripts, job_file
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import layout_words
-from meshsweep.spec.run import Row, Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row, Run
 from meshsweep.spec.secrets import refuse_secrets
 from meshsweep.spec.settings.cluster import Cluster, parse_minutes
 from meshsweep.spec.settings.experiment import Experiment
@@ -143,7 +143,7 @@ def _choose(table: Source, name: str, choices: Choices) -> _Chosen:
         row, given = _find_row(table, name, choices.experiment)
     config = origin.config_behind(tree, choices.config, scheduler)
     run = replace(given, trainer=choices.trainer or given.trainer)
-    if run.trainer == "native":
+    if run.trainer == BUILT_IN_TRAINER:
         raise InputError(f"the built-in trainer only benchmarks; {_OTHER_TRAINERS}")
     try:
         find_trainer(run.trainer)

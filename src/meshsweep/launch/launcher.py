@@ -13,7 +13,7 @@ from meshsweep.results.attempt import CONFIG_FILE, EVENTS_FILE, Attempt, archive
 from meshsweep.schedulers.backend import Backend
 from meshsweep.schedulers.options import unwanted_names
 from meshsweep.schedulers.script import BATCH_FILE, Script
-from meshsweep.schedulers.site import Request, Site, request_for
+from meshsweep.schedulers.site import NodeLimits, Request, request_for
 from meshsweep.schedulers.slurm import batch_script
 from meshsweep.spec.job import Hardware, Job, Program
 from meshsweep.spec.settings.cluster import Cluster
@@ -59,7 +59,7 @@ class Launcher:
     def __init__(
         self,
         backend: Backend,
-        site: Site,
+        site: NodeLimits,
         ranks_per_node: int,
         bundle_folder: Path,
         cluster_of: Callable[[Task], Cluster] | None = None,
@@ -75,7 +75,7 @@ class Launcher:
     def _backend_of(self, task: Task) -> Backend:
         return type(self.backend)(self._cluster_of(task))
 
-    def site_of(self, task: Task) -> Site:
+    def site_of(self, task: Task) -> NodeLimits:
         partition = self._cluster_of(task).partition
         if partition not in self._sites:
             self._sites[partition] = self._backend_of(task).find_site()

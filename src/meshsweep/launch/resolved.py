@@ -9,7 +9,7 @@ from meshsweep.launch.profiles import find_profile
 from meshsweep.results.tree import Tree
 from meshsweep.schedulers.backend import Backend
 from meshsweep.schedulers.registry import open_backend
-from meshsweep.schedulers.site import Site
+from meshsweep.schedulers.site import NodeLimits
 from meshsweep.schedulers.slurm_options import with_inherited_defaults
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.config import Config
@@ -27,7 +27,7 @@ class Setting:
     config: Config  # its device is not `auto`, and its trainers' options are checked
     tree: Tree
     backend: Backend
-    site: Site
+    site: NodeLimits
     formerly: Config | None = None  # the config as 0.1.0 read it, where that changed its text
 
 
@@ -114,7 +114,7 @@ def _with_checked_options(name: str, experiment: Experiment, loaded: LoadedConfi
     return experiment.model_copy(update={"trainer_options": options.model_dump(mode="json", exclude_defaults=True)})
 
 
-def _settled_system(system: System, site: Site, scheduler: str, tree: Tree) -> System:
+def _settled_system(system: System, site: NodeLimits, scheduler: str, tree: Tree) -> System:
     found_device, found_gpus = "cuda" if site.gpus else "cpu", site.gpus
     if scheduler == "local" and tree.read_state().get("scheduler", "local") != "local":
         # The login node of a sweep that ran under a scheduler says nothing about that sweep's nodes.

@@ -3,13 +3,15 @@
 from dataclasses import replace
 
 from meshsweep.results.attempt import Attempt
-from meshsweep.schedulers.site import Site
+from meshsweep.schedulers.site import NodeLimits
 
 _PASSING_CAUSES = ("hang", "collective_timeout", "node_failure", "device_error", "network_error", "preempted")
 _GROWTH = 2
 
 
-def next_attempt(failed: Attempt, blamed: tuple[str, ...], site: Site, retries: int, can_grow: bool) -> Attempt | None:
+def next_attempt(
+    failed: Attempt, blamed: tuple[str, ...], site: NodeLimits, retries: int, can_grow: bool
+) -> Attempt | None:
     """`can_grow` says whether time and host memory are ours to ask for."""
     assert failed.verdict
     cause = failed.verdict.cause

@@ -14,7 +14,7 @@ from meshsweep.results.harvest import harvest_training
 from meshsweep.results.tree import Tree
 from meshsweep.spec.job import Job, Matmul, Placement, Training
 from meshsweep.spec.models.shape import Dtype
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.config import Config
 from meshsweep.spec.tables.measurements import TRIAL_STEPS
 from meshsweep.trainers import find_trainer
@@ -80,7 +80,7 @@ class Tasks:
         if experiment.dry_run != "device" or run.layout.gpus == 1 or run.repeat:
             return None
         folder, job = self._tree.trial(run.experiment, run.name), self.job(1, trial=run)
-        if run.trainer == "native":
+        if run.trainer == BUILT_IN_TRAINER:
             return self.task(folder, job)
         training = Training(run, TRIAL_STEPS, TRIAL_STEPS // 2, options=experiment.trainer_options)
         if not find_trainer(run.trainer).can_try(training):

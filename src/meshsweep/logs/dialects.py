@@ -58,6 +58,10 @@ class Dialect:
     separator: str = ":"
     # A library's own line, which counts only in a log where the trainer around it writes none.
     is_fallback: bool = False
+    # Whether every rank prints a step, so that ranks without a label may be a step apart.
+    logs_on_all_ranks: bool = False
+    # Whether a step is printed only once, so that the same step with other figures belongs to a new run.
+    logs_once: bool = False
 
     @functools.cached_property
     def _pairs(self) -> Callable[[str], list[tuple[str, str]]]:
@@ -122,6 +126,7 @@ DIALECTS = (
             "global batch size": ("global_batch_size", 1),
         },
         re.compile(r"\|\s*$"),
+        logs_once=True,
     ),
     # Argonne's Megatron-DeepSpeed.
     Dialect(
@@ -136,6 +141,7 @@ DIALECTS = (
             **_same("grad_norm", "global_batch_size"),
         },
         re.compile(r"\|\s*$"),
+        logs_once=True,
         separator="=",
     ),
     Dialect(
@@ -150,6 +156,7 @@ DIALECTS = (
             **_same("grad_norm"),
         },
         re.compile(r"(?:grad_norm|lr|eta|tflops_per_gpu|consumed_tokens): *\S+\s*$"),
+        logs_once=True,
     ),
     Dialect(
         "torchtitan",
@@ -163,6 +170,7 @@ DIALECTS = (
             **_same("loss", "grad_norm"),
         },
         re.compile(r"mfu: +(?:\S+%|N/A)"),
+        logs_on_all_ranks=True,
         before_field=" ",
     ),
     # NeMo 2 has three forms, of which a log may hold several: its own line, DLLogger's, and Lightning's progress bar.

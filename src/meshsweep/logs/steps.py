@@ -22,6 +22,8 @@ WINDOW = 10_000
 _RANK = re.compile(r"\n *\d+: |rank[-_ ]?\d+|Rank[-_ ]?\d+|\[default\d+\]|\[\d+,\d+\]<|DP=\d+\|PP=\d+\|TP=\d+")
 _LAUNCHER_LABEL = re.compile(r" *\d+: |\[(?:rank|default)\d+[^\]]*\]|\[\d+,\d+\]<")
 _FORMS: tuple[Dialect | Listing, ...] = (*DIALECTS, *LISTINGS)
+_ON_ALL_RANKS = {dialect.trainer for dialect in DIALECTS if dialect.logs_on_all_ranks}
+_ONCE = {dialect.trainer for dialect in DIALECTS if dialect.logs_once}
 _KEYWORDS = (
     *dict.fromkeys(form.keyword for form in _FORMS),
     *(name.encode() for listing in LISTINGS for name in listing.fields),
@@ -45,8 +47,7 @@ class _Steps:
         """Gives the rows that are now complete."""
         before, last = self._recent.get(rank, (-1, -1))
         done = []
-        # Ranks that carry no label may be a step apart. Only torchtitan logs on all of them.
-        may_lag = not rank and row["trainer"] == "torchtitan"
+        may_lag = not rank and row["trainer"] in _ON_ALL_RANKS
         is_again = step == last and _is_another_try(row, self._rows.get(step, row))
         if step < (before if may_lag else last) or is_again or (self._last and row["trainer"] != self._last["trainer"]):
             done = self.flush()
@@ -81,9 +82,8 @@ class _Steps:
 
 
 def _is_another_try(row: Row, known: Row) -> bool:
-    """These trainers print a step once, so the same step with other figures is that of a new run."""
     pairs = [(row[name], known[name]) for name in ("step_time_s", "global_batch_size") if name in row and name in known]
-    return row["trainer"] in ("megatron", "nanotron") and not all(math.isclose(*pair, rel_tol=0.05) for pair in pairs)
+    return row["trainer"] in _ONCE and not all(math.isclose(*pair, rel_tol=0.05) for pair in pairs)
 
 
 def _rank(before_step: str) -> str:

@@ -11,7 +11,7 @@ from meshsweep.errors import InputError
 from meshsweep.plan.axis_values import all_values, divisors, within_fast_domain
 from meshsweep.plan.space import Space, on_gpus
 from meshsweep.plan.validity import rules_for
-from meshsweep.spec.layout import AXES, LOOPED_SCHEDULES, SPLITTING_AXES, Axis, Layout
+from meshsweep.spec.layout import AXES, LOOPED_SCHEDULES, Axis, Layout
 from meshsweep.spec.models.families import FAMILIES
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import first_broken
@@ -166,7 +166,7 @@ def _variants(experiment: Experiment, shape: Shape, gpus: int) -> list[dict[str,
     """The combinations of the axes that leave the GPUs and the batch as they are."""
     # `limit` counts runs in this order, so it must stay: numbers vary more slowly than choices.
     ordered = sorted(AXES.values(), key=lambda axis: (axis.kind is not int, not axis.values))
-    axes = {axis.name: _values_of(axis, experiment, shape, gpus) for axis in ordered if axis.name not in SPLITTING_AXES}
+    axes = {axis.name: _values_of(axis, experiment, shape, gpus) for axis in ordered if not axis.is_splitting}
     if math.prod(map(len, axes.values())) > 100_000:
         raise InputError("the axes have too many combinations; narrow them, or set all_axes")
     variants = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]

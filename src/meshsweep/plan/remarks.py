@@ -1,7 +1,7 @@
 """What a config's models have that its runs will not time."""
 
 from meshsweep.spec.layout import Layout
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.trainers import find_trainer
@@ -13,7 +13,10 @@ def untimed_of(experiment: Experiment, name: str = "the model") -> list[str]:
     lines, trainer = [], find_trainer(experiment.trainer)
     for model in experiment.model if experiment.trainer != "command" else ():
         title, constants = model.name or name, model.constants
-        parts = [*model.left_out, *(left_out_of(model.shape, constants) if experiment.trainer == "native" else ())]
+        parts = [
+            *model.left_out,
+            *(left_out_of(model.shape, constants) if experiment.trainer == BUILT_IN_TRAINER else ()),
+        ]
         lines += [f"{title} is timed without {'; '.join(parts)}"] if parts else []
         lines += [f"{title} is predicted as if its dense layers came first"] if constants.dense_layers else []
         run = Run(model.shape, Layout(), 1, trainer=experiment.trainer, constants=constants)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshsweep.predict.prediction import why_unpredictable
-from meshsweep.spec.run import Row, Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row, Run
 from meshsweep.spec.soundness import doubt_of
 
 RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
@@ -46,7 +46,7 @@ class Evidence:
         # The command `dry-run`, which alone gives a rank, runs the built-in trainer whatever the row names. A run's
         # own result says more than its trial.
         trials = [
-            (replace(run, trainer="native") if row.get("dry_run_rank") is not None else run, row)
+            (replace(run, trainer=BUILT_IN_TRAINER) if row.get("dry_run_rank") is not None else run, row)
             for run, row in sound
             if row.get("status") not in ("completed", "oom") and not step_time_of(run, row)
         ]

@@ -9,7 +9,7 @@ from meshsweep.predict.habits import given_habits, habits_of, is_known
 from meshsweep.predict.memory_fit import MemoryFit, fit_memory
 from meshsweep.predict.time_fit import fit_time
 from meshsweep.spec.models.stages import SPLITTERS, StageSplit
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.system import System
 
 # The log-likelihood by which another stage split must win, for an unknown trainer and for a known one.
@@ -20,7 +20,11 @@ _PIPELINES_FOR_A_SPLIT = 5
 def _other_splits(system: System, trainer: str, runs: Sequence[Run]) -> list[StageSplit]:
     """The stage splits that would give the trainer's runs other stages than its own split, and than each other."""
     pipelined = [run for run in runs if run.trainer == trainer and run.layout.pp > 1]
-    if trainer == "native" or "stage_split" in given_habits(trainer, system) or len(pipelined) < _PIPELINES_FOR_A_SPLIT:
+    if (
+        trainer == BUILT_IN_TRAINER
+        or "stage_split" in given_habits(trainer, system)
+        or len(pipelined) < _PIPELINES_FOR_A_SPLIT
+    ):
         return []
     pipelines = {
         (run.shape, run.seq_len, run.layout.pp * run.layout.virtual_stages, run.decoder_seq_len) for run in pipelined

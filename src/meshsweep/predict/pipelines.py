@@ -1,4 +1,4 @@
-"""The length of a pipelined step in closed form. tests/test_pipelines.py holds it against a simulation."""
+"""The length of a pipelined step in closed form. tests/predict/test_pipelines.py holds it against a simulation."""
 
 import numpy as np
 

@@ -13,7 +13,7 @@ from meshsweep.report.tables import words
 from meshsweep.results.ranking import caveat
 from meshsweep.results.untried import is_untried
 from meshsweep.results.words import layout_words, model_title
-from meshsweep.spec.run import Row
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row
 from meshsweep.spec.tables.columns import PREDICTION, RESULT
 
 # The key under which a row knows its place in the table. No column can have this name, since a header is stripped.
@@ -70,7 +70,7 @@ def export_commands(rows: Sequence[Row], names: Sequence[str | None], table: Pat
     commands = []
     for number, (row, name) in enumerate(zip(rows, names, strict=True), 1):
         run = name if name and counts[name] == 1 and not name.isdigit() and name.isprintable() else str(number)
-        trainer = ["--trainer", "megatron"] if row.get("trainer", "native") == "native" else []
+        trainer = ["--trainer", "megatron"] if row.get("trainer", BUILT_IN_TRAINER) == BUILT_IN_TRAINER else []
         commands.append(shlex.join(["meshsweep", "export", path, "--run", run, *trainer, "-o", "job"]))
     return commands
 

@@ -19,7 +19,7 @@ from meshsweep.results.attempt import (
 )
 from meshsweep.results.tree import Tree
 from meshsweep.spec.job import Hardware, is_gpu_model, read_training
-from meshsweep.spec.run import Row, Run, rates
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row, Run, rates
 from meshsweep.spec.soundness import join_doubts, with_doubt
 from meshsweep.spec.tables.columns import RESULT
 from meshsweep.spec.tables.csv_files import read_own_csv, write_run_table
@@ -124,7 +124,7 @@ def _outcome(tree: Tree, run: Run, hardware: Hardware) -> Row:
 
 def _of_trainer(folder: Path, run: Run) -> str:
     # These two have nothing to check, and loading the adapters would double the cost of a run's row.
-    if run.trainer in ("native", "command"):
+    if run.trainer in (BUILT_IN_TRAINER, "command"):
         return ""
     from meshsweep.results.trainer_doubts import trainer_doubts
 

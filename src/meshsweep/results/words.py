@@ -8,8 +8,8 @@ from meshsweep.results.ranking import Contest, caveat, contests, unsound
 from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.results.tree import Tree
 from meshsweep.results.untried import PREDICTED, PREDICTED_OOM
-from meshsweep.spec.layout import AXES, SPLITTING_AXES
-from meshsweep.spec.run import Row
+from meshsweep.spec.layout import AXES
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row
 from meshsweep.spec.tables.columns import CONTEST
 from meshsweep.spec.tables.csv_files import read_own_csv
 from meshsweep.table.frames import grouped, to_frame
@@ -65,7 +65,7 @@ def layout_words(row: Row) -> str:
     others = [
         f"{name} {row[name]}"
         for name, axis in AXES.items()
-        if name not in SPLITTING_AXES and row.get(name) not in (None, axis.default)
+        if not axis.is_splitting and row.get(name) not in (None, axis.default)
     ]
     return ", ".join([*degrees, batch, *others])
 
@@ -139,7 +139,7 @@ def fairness_warnings(rows: Sequence[Row]) -> list[str]:
             f"In {len(slowed)} runs, such as {slowed[0]}, memory was so full that the allocator had to free its cache "
             "during timed steps (alloc_retries). They were slowed by it, and are close to running out."
         )
-    native = [row for row in rows if (row.get("trainer"), row.get("status")) == ("native", "completed")]
+    native = [row for row in rows if (row.get("trainer"), row.get("status")) == (BUILT_IN_TRAINER, "completed")]
     # 0.1.0 did not record the kernel.
     old = sum(not row.get("attention_backend") for row in native)
     if 0 < old < len(native):

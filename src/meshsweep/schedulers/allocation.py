@@ -11,7 +11,7 @@ from meshsweep.schedulers import slurm_site
 from meshsweep.schedulers.backend import Rejected, Seen, call
 from meshsweep.schedulers.local import Local
 from meshsweep.schedulers.script import Script
-from meshsweep.schedulers.site import Request, Site
+from meshsweep.schedulers.site import NodeLimits, Request
 from meshsweep.schedulers.slurm_options import TASK_VARIABLES, gres_of, srun
 from meshsweep.spec.settings.cluster import Cluster
 
@@ -25,14 +25,14 @@ class Allocation(Local):
         self._busy: dict[str, list[str]] = {}
 
     @functools.cached_property
-    def _site(self) -> Site:
+    def _site(self) -> NodeLimits:
         nodes = slurm_site.hostnames(os.environ.get("SLURM_JOB_NODELIST", ""))
         if not nodes:
             raise InputError("this profile runs inside an allocation; start it from the shell that salloc opens")
         # A step gets whatever the allocation has on its nodes, so it asks for no CPUs or memory.
         return replace(slurm_site.find_site(self.cluster, nodes), cpus=0, memory_mib=0)
 
-    def find_site(self) -> Site:
+    def find_site(self) -> NodeLimits:
         return self._site
 
     def _free(self, request: Request) -> list[str]:

@@ -13,7 +13,7 @@ from meshsweep.errors import InputError
 from meshsweep.results.attempt import Attempt
 from meshsweep.results.judge import Ending
 from meshsweep.schedulers.script import Script
-from meshsweep.schedulers.site import Request, Site
+from meshsweep.schedulers.site import NodeLimits, Request
 from meshsweep.spec.settings.cluster import Cluster
 
 _COMMAND_TIMEOUT_S = 120
@@ -62,7 +62,7 @@ class Backend(abc.ABC):
         self.inherited_fds: Sequence[int] = ()
 
     @abc.abstractmethod
-    def find_site(self) -> Site: ...
+    def find_site(self) -> NodeLimits: ...
 
     @abc.abstractmethod
     def submit(self, script: Script, request: Request, token: str) -> str:

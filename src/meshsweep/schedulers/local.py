@@ -13,7 +13,7 @@ from meshsweep.results.attempt import Attempt
 from meshsweep.results.judge import Ending
 from meshsweep.schedulers.backend import Backend, Seen
 from meshsweep.schedulers.script import TOKEN_VARIABLE, Script, needs_login_shell
-from meshsweep.schedulers.site import Request, Site
+from meshsweep.schedulers.site import NodeLimits, Request
 from meshsweep.spec.settings.cluster import Cluster
 
 
@@ -24,8 +24,8 @@ class Local(Backend):
         super().__init__(cluster)
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
-    def find_site(self) -> Site:
-        return Site(gpus=_visible_gpus())
+    def find_site(self) -> NodeLimits:
+        return NodeLimits(gpus=_visible_gpus())
 
     def has_room(self, request: Request, in_flight: int) -> bool:
         # Snakemake gives a timed job every core, so whatever comes beside another job times nothing.

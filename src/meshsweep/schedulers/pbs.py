@@ -21,7 +21,7 @@ from meshsweep.schedulers.backend import (
 )
 from meshsweep.schedulers.options import unwanted_names, with_site_options
 from meshsweep.schedulers.script import TOKEN_VARIABLE, Script
-from meshsweep.schedulers.site import Request, Site
+from meshsweep.schedulers.site import NodeLimits, Request
 from meshsweep.schedulers.slurm_site import seconds
 from meshsweep.spec.settings.values import split_options
 
@@ -49,8 +49,8 @@ class Pbs(Backend):
     name = "pbs"
     has_queue = True
 
-    def find_site(self) -> Site:
-        return Site()
+    def find_site(self) -> NodeLimits:
+        return NodeLimits()
 
     def batch_files(self, script: Script, request: Request) -> dict[str, str]:
         cluster = script.cluster

@@ -10,7 +10,7 @@ from meshsweep.spec.settings.cluster import Cluster
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeLimits:
     """The smallest of the nodes that jobs may get. Zero stands for unknown, or for no limit."""
 
     gpus: int = 0
@@ -42,7 +42,7 @@ class Request:
 
 
 def request_for(
-    placement: Placement, attempt: Attempt, estimate_s: float, cluster: Cluster, site: Site, ranks_per_node: int
+    placement: Placement, attempt: Attempt, estimate_s: float, cluster: Cluster, site: NodeLimits, ranks_per_node: int
 ) -> Request:
     ranks = placement.gpus_per_node
     slots = max(site.gpus, ranks_per_node, ranks)

@@ -24,7 +24,7 @@ from meshsweep.schedulers.backend import (
     token_of,
 )
 from meshsweep.schedulers.script import BATCH_FILE, Script
-from meshsweep.schedulers.site import Request, Site
+from meshsweep.schedulers.site import NodeLimits, Request
 from meshsweep.schedulers.slurm_options import (
     TASK_VARIABLES,
     chosen_clusters,
@@ -85,7 +85,7 @@ class Slurm(Backend):
     name = "slurm"
     has_queue = True
 
-    def find_site(self) -> Site:
+    def find_site(self) -> NodeLimits:
         return slurm_site.find_site(self.cluster)
 
     def broken_nodes(self, nodes: Sequence[str]) -> list[str]:

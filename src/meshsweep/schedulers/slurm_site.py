@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from meshsweep.errors import InputError, suggestion
 from meshsweep.schedulers.backend import Unavailable, call, complaint
-from meshsweep.schedulers.site import Site
+from meshsweep.schedulers.site import NodeLimits
 from meshsweep.schedulers.slurm_options import chosen_clusters
 from meshsweep.spec.settings.cluster import Cluster
 
@@ -55,7 +55,7 @@ def _number(text: str | None) -> int:
     return int(text) if text and text.isdigit() else 0
 
 
-def find_site(cluster: Cluster, only: Sequence[str] = ()) -> Site:
+def find_site(cluster: Cluster, only: Sequence[str] = ()) -> NodeLimits:
     """The configured partition, or `only` these nodes."""
     partitions = [] if only else _partitions(cluster)
     names = set(only) or {name for partition in partitions for name in hostnames(partition["Nodes"])}
@@ -77,7 +77,7 @@ def find_site(cluster: Cluster, only: Sequence[str] = ()) -> Site:
     for partition in partitions:
         limits = _number(partition.get("MaxMemPerNode")), _number(partition.get("MaxMemPerCPU")) * cpus
         memory_mib = min(memory_mib, *(limit or memory_mib for limit in limits))
-    return Site(
+    return NodeLimits(
         gpus=min(gpus[node["NodeName"]] for node in nodes),
         cpus=cpus,
         # 1 is the default of a site that does not schedule memory.

@@ -11,7 +11,7 @@ from meshsweep.plan.optimum import Found, Rated, fastest, refined
 from meshsweep.plan.space import Space, experiment_of, on_gpus
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.predict.prediction import predict, why_unpredictable
-from meshsweep.spec.layout import FREE_AXES
+from meshsweep.spec.layout import AXES, FREE_AXES
 from meshsweep.spec.run import Run, contest_of
 from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.experiment import Experiment
@@ -25,8 +25,7 @@ _ADVISED, _WORTH_SAYING = 3, 0.05
 _WORTH_NAMING = 0.01
 # Between two powers of two, at most this many GPU counts are tried, each by a quick search.
 _COUNTS_BETWEEN, _NARROW_BEAM = 16, 4
-# These save memory. The first cost the least speed.
-_SAVING_AXES = ("fused_loss", "attention", "zero_stage", "micro_batch_size", "ep", "tp", "pp", "cp", "recompute")
+_SAVING_AXES = sorted((name for name in AXES if AXES[name].remedy), key=lambda name: AXES[name].remedy)
 
 
 def fewest_gpus(space: Space) -> Rated | None:

@@ -31,6 +31,12 @@ class Axis(NamedTuple):
     is_always_named: bool = False  # otherwise a name has it only when it is off its default
     is_derived: bool = False  # whether planning chooses its values where the experiment gives none
     values: range | None = None  # of a number that is no size; a range of sizes stands for its powers of two
+    is_splitting: bool = False  # whether it shares out the GPUs or the global batch
+    is_following: bool = False  # whether a search works it out from the other splitting axes
+    is_named_only: bool = False  # it changes what is learned or measured, so it opens only where a user names it
+    is_of_experts: bool = False  # whether it cannot matter in a dense model
+    # For an axis that saves memory: its place among the remedies, of which the first costs the least speed.
+    remedy: int = 0
     # These three come from the field.
     name: str = ""
     default: Any = None
@@ -50,22 +56,24 @@ def _axis(default: Any, *description: Any, **traits: Any) -> Any:
     return field(default=default, metadata={"axis": Axis(*description, **traits)})
 
 
-_SPLIT = {"is_always_named": True, "is_derived": True}
+_SPLIT = {"is_always_named": True, "is_derived": True, "is_splitting": True}
 
 
 @dataclass(frozen=True)
 class Layout:
     """A new axis goes last, and its default is the behaviour so far, so that no run's name or hash changes."""
 
-    dp: int = _axis(1, "dp", "Data-parallel replicas. By default, what the other axes leave.", **_SPLIT)
-    tp: int = _axis(1, "tp", "Tensor-parallel degree. By default, every valid value within a node.", **_SPLIT)
-    pp: int = _axis(1, "pp", "Pipeline stages. By default, every valid value.", **_SPLIT)
-    cp: int = _axis(1, "cp", "Context-parallel degree.")
+    dp: int = _axis(
+        1, "dp", "Data-parallel replicas. By default, what the other axes leave.", is_following=True, **_SPLIT
+    )
+    tp: int = _axis(1, "tp", "Tensor-parallel degree. By default, every valid value within a node.", remedy=6, **_SPLIT)
+    pp: int = _axis(1, "pp", "Pipeline stages. By default, every valid value.", remedy=7, **_SPLIT)
+    cp: int = _axis(1, "cp", "Context-parallel degree.", is_splitting=True, remedy=8)
     micro_batch_size: int = _axis(
-        1, "mbz", "Samples in one forward pass. By default, every valid power of two.", **_SPLIT
+        1, "mbz", "Samples in one forward pass. By default, every valid power of two.", remedy=4, **_SPLIT
     )
     batch_accumulation_per_replica: int = _axis(
-        1, "bapr", "Micro-batches in a step. By default, what the global batch needs.", **_SPLIT
+        1, "bapr", "Micro-batches in a step. By default, what the global batch needs.", is_following=True, **_SPLIT
     )
     zero_stage: int = _axis(
         0,
@@ -73,6 +81,7 @@ class Layout:
         "0 replicates the optimizer state, 1 shards it, 2 also the gradients, 3 also the weights.",
         is_idle=lambda layout: layout.zero_shards == 1,
         values=range(4),
+        remedy=3,
     )
     zero_group_size: int = _axis(
         0,
@@ -111,9 +120,11 @@ class Layout:
         is_derived=True,
         values=range(1, 17),
     )
-    recompute: Recompute = _axis("none", "recompute", "Which activations are recomputed in the backward pass.")
-    attention: Attention = _axis("flash", "attention", "The attention kernel.")
-    fused_loss: bool = _axis(False, "fusedloss", "Whether cross-entropy is one fused kernel.")
+    recompute: Recompute = _axis(
+        "none", "recompute", "Which activations are recomputed in the backward pass.", remedy=9
+    )
+    attention: Attention = _axis("flash", "attention", "The attention kernel.", remedy=2)
+    fused_loss: bool = _axis(False, "fusedloss", "Whether cross-entropy is one fused kernel.", remedy=1)
     compile: bool = _axis(False, "compile", "`torch.compile`.")
     tp_overlap: bool = _axis(
         False,
@@ -121,14 +132,24 @@ class Layout:
         "Whether tensor parallelism's transfers overlap its matrix multiplies.",
         is_idle=lambda layout: layout.tp == 1,
     )
-    ep: int = _axis(1, "ep", "Expert-parallel degree: the GPUs that share out a layer's experts.")
+    ep: int = _axis(1, "ep", "Expert-parallel degree: the GPUs that share out a layer's experts.", remedy=5)
     expert_tp: int = _axis(1, "etp", "Tensor-parallel degree within each expert.")
     routing: Routing = _axis(
-        "balanced", "routing", "`balanced` forces equal loads on the experts; `natural` follows the router."
+        "balanced",
+        "routing",
+        "`balanced` forces equal loads on the experts; `natural` follows the router.",
+        is_named_only=True,
+        is_of_experts=True,
     )
-    fp8: Fp8 = _axis("none", "fp8", "The scaling recipe of FP8 matrix multiplies. `dtype` stays bf16.")
-    grad_dtype: GradDtype = _axis("", "grad", "The dtype in which gradients are reduced. By default, the trainer's.")
-    dispatcher: Dispatcher = _axis("", "dispatcher", "How tokens reach their experts. By default, by all-to-all.")
+    fp8: Fp8 = _axis(
+        "none", "fp8", "The scaling recipe of FP8 matrix multiplies. `dtype` stays bf16.", is_named_only=True
+    )
+    grad_dtype: GradDtype = _axis(
+        "", "grad", "The dtype in which gradients are reduced. By default, the trainer's.", is_named_only=True
+    )
+    dispatcher: Dispatcher = _axis(
+        "", "dispatcher", "How tokens reach their experts. By default, by all-to-all.", is_of_experts=True
+    )
 
     @property
     def gpus(self) -> int:
@@ -187,11 +208,11 @@ class Layout:
     def collapsed_for(self, has_experts: bool) -> "Layout":
         values = vars(self)
         changes = {
-            axis.name: axis.default for axis in _OPTIONAL if values[axis.name] != axis.default and axis.is_idle(self)
+            axis.name: axis.default
+            for axis in _OPTIONAL
+            if values[axis.name] != axis.default and (axis.is_idle(self) or (axis.is_of_experts and not has_experts))
         }
-        if not has_experts:
-            changes |= {name: AXES[name].default for name in _OF_EXPERTS if values[name] != AXES[name].default}
-        elif self.zero_shards == 1 and self.expert_zero_shards > 1:
+        if has_experts and self.zero_shards == 1 and self.expert_zero_shards > 1:
             # The tensor-parallel ranks hold copies of the experts, which ZeRO shards even where it shards nothing else.
             for name in ("zero_stage", *(["zero_group_size"] if self.replicas > 1 else [])):
                 changes.pop(name, None)
@@ -204,13 +225,5 @@ AXES: dict[str, Axis] = {
 }
 ALWAYS_NAMED = {axis.name: axis.short for axis in AXES.values() if axis.is_always_named}
 _OPTIONAL = [axis for axis in AXES.values() if not axis.is_always_named]
-_OF_EXPERTS = ("routing", "dispatcher")
-# These share out the GPUs and the global batch. The other axes can change without changing either.
-SPLITTING_AXES = (*ALWAYS_NAMED, "cp")
-
-
-# These change what is learned or measured, and not only how fast, so they open only when they are named.
-NAMED_ONLY = ("fp8", "grad_dtype", "routing")
-# A search chooses the free axes, and these two follow from them.
-FOLLOWING_AXES = ("dp", "batch_accumulation_per_replica")
-FREE_AXES = tuple(name for name in AXES if name not in (*FOLLOWING_AXES, *NAMED_ONLY))
+FOLLOWING_AXES = tuple(name for name, axis in AXES.items() if axis.is_following)
+FREE_AXES = tuple(name for name, axis in AXES.items() if not (axis.is_following or axis.is_named_only))

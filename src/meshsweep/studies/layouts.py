@@ -20,7 +20,8 @@ from meshsweep.trainers import find_trainer
 
 AXES = ("dp", "tp", "cp", "pp", "samples", "virtual", "zero_stage", "schedule", "recompute")
 PLACED = ("tp", "cp", "dp", "pp")
-NEWER_AXES = ("ep", "expert_tp", "dispatcher", "tp_overlap", "fp8", "grad_dtype")
+# The axes that a study may list, besides those with an array of their own.
+OTHER_AXES = tuple(name for name in Study.model_fields if name in vars(Layout()) and name not in (*AXES, "pp_schedule"))
 _VIRTUAL_STAGES = {"interleaved": (2, 4)}
 
 
@@ -71,7 +72,7 @@ def _choices(study: Study, run: Run, dp: int, tp: int, cp: int, pp: int) -> Iter
         for virtual in (_VIRTUAL_STAGES.get(schedule, (1,)) if pp > 1 else (1,))
         if pp * virtual <= run.shape.total_layers
     ]
-    axes = {name: getattr(study, name) for name in ("zero_stage", "recompute", *NEWER_AXES)}
+    axes = {name: getattr(study, name) for name in ("zero_stage", "recompute", *OTHER_AXES)}
     for name in ("ep", "expert_tp"):
         axes[name] = axes[name].among(all_values(name, run.shape, dp * tp * cp)) if run.shape.num_experts else [1]
     for samples, (virtual, schedule), *values in itertools.product(divisors(share), schedules, *axes.values()):

@@ -15,7 +15,7 @@ from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.study import Strategy, Study
 from meshsweep.spec.settings.system import System
-from meshsweep.studies.layouts import NEWER_AXES, PLACED, Layouts, layouts_of
+from meshsweep.studies.layouts import OTHER_AXES, PLACED, Layouts, layouts_of
 
 _TERMS = [name for name in TERMS if name != "measured_layers"]
 _LAYOUT = ("dp", "tp", "tp2", "pp", "micro_batch_size", "zero_stage", "pp_schedule", "virtual_stages", "recompute")
@@ -38,7 +38,7 @@ def columns_of(study: Study) -> dict[str, type]:
         **{"gpus": int, "strategy": str, "rank": int},
         **{name: str if name in ("pp_schedule", "recompute") else int for name in (*_LAYOUT, *_PLACEMENT)},
         **dict.fromkeys((*figures, *(f"{name}_s" for name in _TERMS), *(f"{name}_gib" for name in KINDS)), float),
-        **{name: AXES[name].kind for name in NEWER_AXES},
+        **{name: AXES[name].kind for name in OTHER_AXES},
     }
 
 
@@ -76,7 +76,7 @@ def _rows(
         "virtual_stages": axes["virtual"],
         "recompute": [study.recompute[index] for index in axes["recompute"]],
         **{name: axes[f"fast_{axis}"] for name, axis in zip(_PLACEMENT, PLACED, strict=True)},
-        **{name: [getattr(each, name) for each in chosen] for name in NEWER_AXES},
+        **{name: [getattr(each, name) for each in chosen] for name in OTHER_AXES},
         **{name: _rounded(values) for name, values in figures.items()},
     }
     return [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]

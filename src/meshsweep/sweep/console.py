@@ -16,6 +16,7 @@ from meshsweep.display.overview import printable
 from meshsweep.launch.launcher import Task
 from meshsweep.results.attempt import VERDICT_FILE
 from meshsweep.spec.status import Verdict
+from meshsweep.sweep.internals import Internals
 from meshsweep.sweep.options import TIMED_RULES
 from meshsweep.sweep.script_log import BRIEF_VARIABLE
 from meshsweep.sweep.supervisor import say
@@ -36,9 +37,9 @@ class Console(logging.Handler):
     Until Snakemake starts to execute, messages pass unchanged, so every option that only informs prints as ever.
     """
 
-    def __init__(self, workflow: Any, sweep: Sweep, replaced: Any) -> None:
+    def __init__(self, internals: Internals, sweep: Sweep, replaced: Any) -> None:
         super().__init__()
-        self._workflow, self._invocation, self._replaced = workflow, sweep.invocation, replaced
+        self._internals, self._invocation, self._replaced = internals, sweep.invocation, replaced
         self._watch = Watch(sweep)
         self._terminal: Terminal | None = None
         self._is_drawn = self._is_executing = self._has_jobs = False
@@ -52,12 +53,12 @@ class Console(logging.Handler):
         self._told: set[tuple[str, str]] = set()
 
     @staticmethod
-    def take_over(workflow: Any, sweep: Sweep) -> "Console | None":
+    def take_over(internals: Internals, sweep: Sweep) -> "Console | None":
         """None if a logger plugin of the user's writes to the terminal."""
         replaced = next((handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"), None)
         if not replaced:
             return None
-        console = Console(workflow, sweep, replaced)
+        console = Console(internals, sweep, replaced)
         logger.removeHandler(replaced)
         logger.addHandler(console)
         sweep.invocation.supervisor.announce = console._announce
@@ -96,11 +97,11 @@ class Console(logging.Handler):
             self._replaced.nocolor |= self._is_drawn
 
     def _follow(self, event: LogEvent, fields: dict[str, Any]) -> None:
-        self._has_jobs, dag = True, self._workflow.dag
+        self._has_jobs = True
         # It grows with each round.
-        if self._is_drawn and len(dag) != self._dag_size:
-            self._dag_size = len(dag)
-            outputs = (Path(job.output[0]) for job in dag.needrun_jobs() if job.rule.name in TIMED_RULES)
+        if self._is_drawn and self._internals.job_count != self._dag_size:
+            self._dag_size = self._internals.job_count
+            outputs = self._internals.outputs_to_make(TIMED_RULES)
             self._watch.plan(path.parent for path in outputs if path.name == VERDICT_FILE)
         if event == LogEvent.JOB_FINISHED:
             self._light_rules.pop(fields["job_id"], None)
@@ -135,7 +136,7 @@ class Console(logging.Handler):
         self._attempts[fields["jobid"]] += 1
         raised = _EXCEPTION.match(self._errors.pop().getMessage()) if self._errors else None
         reason = " ".join(raised[1].split()) if raised else ""
-        logs = [*map(os.path.relpath, self._workflow.logger_manager.get_logfile())]
+        logs = [*map(os.path.relpath, self._internals.log_files)]
         # A script that ends by itself leaves its error in its own log.
         if reason.endswith("exit status 1.") and fields["log"] and (last := _last_line(Path(fields["log"][0]))):
             reason, logs = last, fields["log"]
@@ -143,7 +144,7 @@ class Console(logging.Handler):
         if key not in self._told:
             self._untold[key] = f"error: rule {key[0]} failed: {reason}" + "".join(f"; see {path}" for path in logs)
             # Other jobs may go on for hours, so this cannot wait for the end.
-            if self._attempts[fields["jobid"]] > self._workflow.execution_settings.retries:
+            if self._attempts[fields["jobid"]] > self._internals.retries:
                 self._told.add(key)
                 say(self._untold.pop(key))
 

@@ -28,10 +28,10 @@ from meshsweep.spec.settings.loading import DEFAULT_CONFIG, LoadedConfig, load_c
 from meshsweep.spec.tables.csv_files import read_own_csv
 from meshsweep.sweep import rule_scripts
 from meshsweep.sweep.console import Console
-from meshsweep.sweep.internals import require_internals
+from meshsweep.sweep.internals import Internals, force, has_remote_executor, has_status_command, runs_jobs
 from meshsweep.sweep.invocation import Invocation
 from meshsweep.sweep.options import TIMED_RULES, SnakemakeOptions, rule_of
-from meshsweep.sweep.scheduling import adapt_scheduler
+from meshsweep.sweep.scheduling import follow_scheduler
 from meshsweep.sweep.supervisor import printable_lines, say, ticket
 from meshsweep.sweep.sweep import Sweep
 from meshsweep.sweep.targets import Target, Targets
@@ -68,11 +68,10 @@ def _one_message(is_module: bool) -> Iterator[None]:
         os._exit(BAD_INPUT)
 
 
-def _load(workflow: Any, config: Mapping[str, Any]) -> LoadedConfig:
+def _load(workflow: Any, config: Mapping[str, Any], paths: list[Path]) -> LoadedConfig:
     if config is not workflow.config:
         # Another Snakefile uses this one as a module, and hands it a config.
         return load_config([], config)
-    paths = [Path(path) for path in workflow.config_settings.configfiles]
     from_files: dict[str, Any] = {}
     for path in paths:
         update_config(from_files, load_configfile(path))
@@ -92,7 +91,7 @@ def _open_invocation(workflow: Any, loaded: LoadedConfig, options: SnakemakeOpti
 
     def before_start() -> None:
         setting.backend.cluster = options.with_limits(setting.backend.cluster)
-        adapt_scheduler(workflow.scheduler, invocation, 2 * setting.config.cluster.max_jobs)
+        follow_scheduler(workflow, invocation, 2 * setting.config.cluster.max_jobs)
 
     invocation.before_start = before_start
     return invocation
@@ -107,10 +106,10 @@ def _pack_earlier_figures(tree: Tree, config: Config) -> None:
 
 def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets]:
     with _one_message(False):
-        require_internals(workflow)
-    options = SnakemakeOptions(workflow)
+        internals = Internals(workflow, TIMED_RULES)
+    options = SnakemakeOptions(internals)
     with _one_message(options.is_module):
-        loaded = _load(workflow, config)
+        loaded = _load(workflow, config, internals.config_files)
         invocation = _open_invocation(workflow, loaded, options)
         with loaded.blamed():
             sweep, targets = Sweep(invocation), Targets(invocation)
@@ -119,7 +118,7 @@ def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets
             invocation.ownership.check_all(bool(sweep.pending))
     _pack_earlier_figures(sweep.tree, sweep.config)
     if BRIEF.is_wanted and not options.is_module:
-        BRIEF.console = Console.take_over(workflow, sweep)
+        BRIEF.console = Console.take_over(internals, sweep)
     return sweep, targets
 
 
@@ -136,20 +135,20 @@ def force_if_missing(workflow: Any, job_list: Path) -> list[Path]:
     Snakemake makes no missing file behind a target that exists, so the old config's tables would pass as up to date.
     """
     if not job_list.exists():
-        workflow.dag.forcefiles.add(str(job_list))
+        force(workflow, job_list)
     return []
 
 
 def redraw_if_missing(workflow: Any, tree: Tree) -> list[Path]:
     """The folder of figures is no rule's output, since it may hold the user's files."""
     if not tree.figures.exists():
-        workflow.dag.forcefiles.add(str(tree.report))
+        force(workflow, tree.report)
     return []
 
 
 def hand_over(workflow: Any, sweep: Sweep, folder: Path) -> str:
     """The job's ticket. A module's `onstart` never runs, so the first job may have to start the supervisor."""
-    if workflow.scheduler and not (workflow.dryrun or workflow.touch):
+    if runs_jobs(workflow):
         sweep.invocation.start()
     return ticket(folder)
 
@@ -162,13 +161,12 @@ def health(targets: Targets) -> Target:
 def on_start(workflow: Any, sweep: Sweep, targets: Targets) -> None:
     invocation = sweep.invocation
     with _one_message(invocation.is_module):
-        is_remote = workflow.executor_plugin.common_settings.non_local_exec
-        if is_remote != (invocation.setting.backend.name != "local"):
+        if has_remote_executor(workflow) != (invocation.setting.backend.name != "local"):
             raise InputError(
                 "the executor and the scheduler disagree; use one of the profiles in profiles/, and repeat its "
                 "scheduler=... in your own --default-resources"
             )
-        if getattr(workflow.executor_settings, "status_cmd", None):
+        if has_status_command(workflow):
             raise InputError("this profile has a status command; delete profiles/, and run 'meshsweep init' again")
         to_do = [sweep.pending, *(target.pending for target in targets.planned())]
         invocation.ownership.check_all(any(to_do), targets.has_health)

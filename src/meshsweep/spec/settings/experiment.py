@@ -22,7 +22,7 @@ from meshsweep.spec.layout import AXES, FREE_AXES, Axis
 from meshsweep.spec.models.families import FAMILIES, columns_of
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Dtype
 from meshsweep.spec.records import from_plain, off_default
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.model_source import InlineModel, Model, find_model
 from meshsweep.spec.settings.strategies import Budget, GivenBudget, GivenLongest
 from meshsweep.spec.settings.validation import TRUSTED_PATHS, ExistingPath, KeyProblem, Section, shown
@@ -138,7 +138,7 @@ class _Workload(Section):
 
     model: OneOrMore[ModelChoice]
     """A preset, the path of a Hugging Face `config.json` or of its folder, `owner/name[@revision]`, or a shape."""
-    trainer: str = "native"
+    trainer: str = BUILT_IN_TRAINER
     """`native`, `nanotron`, `megatron`, `torchtitan`, `command`, or one that a plug-in adds."""
     trainer_options: dict[str, Any] = Field(default_factory=dict)
     """Settings of that trainer."""
@@ -322,7 +322,7 @@ class Experiment(_WithAxes):
             )
         if max(self.given("zero_stage").among(range(4)), default=4) > 3:
             raise KeyProblem("zero_stage", "expected stages from 0 to 3")
-        if self.trainer != "native" and (self.data != DataSection() or self.verify == "layers"):
+        if self.trainer != BUILT_IN_TRAINER and (self.data != DataSection() or self.verify == "layers"):
             raise KeyProblem("verify" if self.verify == "layers" else "data", "only the built-in trainer can do this")
         if any((layout.model_dump()["zero_stage"] or 0) > 3 for layout in self.first_layouts):
             raise KeyProblem("first_layouts", "expected a zero_stage from 0 to 3")
@@ -343,7 +343,9 @@ class Experiment(_WithAxes):
             "first_layouts": self.first_layouts and not self.all_axes and "needs all_axes: true",
             "all_axes": bool(axis) and self.all_axes and "longest is given too; keep one of them",
             "deadline_days": self.deadline_days and not self.train_tokens and "needs train_tokens",
-            "dry_run": self.dry_run is True and self.trainer != "native" and "only the built-in trainer can do this",
+            "dry_run": self.dry_run is True
+            and self.trainer != BUILT_IN_TRAINER
+            and "only the built-in trainer can do this",
         }
         for key, problem in problems.items():
             if problem:

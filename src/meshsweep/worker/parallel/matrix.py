@@ -1,23 +1,29 @@
 """Where a matrix multiply finds its weights, and adds their gradient."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 
 from meshsweep.worker.devices import kernels
 
-if TYPE_CHECKING:
-    from meshsweep.worker.parallel.bucket import Bucket
+
+class Storage(Protocol):
+    """What a matrix needs of its bucket."""
+
+    values: torch.Tensor
+    replication: Any
+
+    def sum_to_write(self, names: Sequence[str], span: slice) -> tuple[torch.Tensor, bool]: ...
 
 
 @dataclass(frozen=True)
 class Matrix:
     """Neighbouring weights of a bucket as one matrix, with the fp32 sum of its gradients."""
 
-    bucket: "Bucket"
+    bucket: Storage
     names: tuple[str, ...]
     span: slice
     columns: int

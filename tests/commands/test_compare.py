@@ -1,4 +1,4 @@
-"""Comparing predictions, and two systems. tests/test_tables.py compares measurements."""
+"""Comparing predictions, and two systems. tests/table/test_tables.py compares measurements."""
 
 import pandas as pd
 import pytest

@@ -8,11 +8,10 @@ import subprocess
 import sys
 import tomllib
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
-from support import require
+from support import TESTS, require
 
 from meshsweep.logs.timing import summarize_steps
 from meshsweep.plan.validity import rules_for
@@ -354,7 +353,7 @@ def test_torchtitan_itself_runs_the_configs(version, tmp_path):
         else:
             start = started(TITAN.trial_program(training, Placement("cuda", gpus), gpus - 1), tmp_path / name)
         (tmp_path / name / "start.json").write_text(json.dumps(start | {"depth": CASES[version][name][0]}))
-    script = Path(__file__).with_name("torchtitan_on_cpu.py")
+    script = TESTS / "torchtitan_on_cpu.py"
     command = [sys.executable, script, version, *(tmp_path / name for name in trainings)]
     subprocess.run(command, env=os.environ | {"PYTHONPATH": path}, check=True, timeout=600)
     failures = []

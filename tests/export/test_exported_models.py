@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 from odd_models import FILLED, MODELS, exported, fill_in, folder_for, save_reference
-from support import require
+from support import TESTS, require
 from test_megatron_adapter import started_by
 from test_nanotron import checkout  # noqa: F401
 from test_torchtitan import write_assets
@@ -86,7 +86,7 @@ def test_megatron_gives_the_logits_of_transformers(tmp_path):
         case["reference"] = str(folder / "reference.pt")
         cases.append(case | {"arch": 9, "builds": False})
     (tmp_path / "cases.json").write_text(json.dumps(cases))
-    command = [sys.executable, Path(__file__).with_name("megatron_on_cpu.py"), "cases.json", "results.json"]
+    command = [sys.executable, TESTS / "megatron_on_cpu.py", "cases.json", "results.json"]
     subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(Path(megatron).absolute())}, check=True)
     results = dict(zip(folders, json.loads((tmp_path / "results.json").read_text()), strict=True))
     check_errors(results)
@@ -128,7 +128,7 @@ def test_torchtitan_loads_the_weights_and_gives_the_logits_of_transformers(versi
         start = {"arguments": words[1:], "env": {}, "depth": "logits", "fake_ranks": 1}
         (job / "start.json").write_text(json.dumps(start))
     env = os.environ | {"PYTHONPATH": installed if version == "0.4" else f"{installed}/for-0.2", "WORLD_SIZE": "1"}
-    command = [sys.executable, Path(__file__).with_name("torchtitan_on_cpu.py"), version]
+    command = [sys.executable, TESTS / "torchtitan_on_cpu.py", version]
     subprocess.run([*command, *(folder / "job" for folder in folders.values())], env=env | {"RANK": "0"}, check=True)
     check_errors({name: json.loads((folder / "job/found.json").read_text()) for name, folder in folders.items()})
 

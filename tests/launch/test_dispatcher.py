@@ -14,14 +14,14 @@ from meshsweep.plan.pruning import MemoryProofs
 from meshsweep.results.attempt import read_attempt
 from meshsweep.results.judge import Ending
 from meshsweep.schedulers.backend import Backend, Closed, NotNow, OverLimit, Rejected, Seen, Unavailable
-from meshsweep.schedulers.site import Site
+from meshsweep.schedulers.site import NodeLimits
 from meshsweep.spec.job import Job, Placement, Training
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.cluster import Cluster
 
-SITE = Site(gpus=4, cpus=8, memory_mib=8000, nodes=("n1", "n2"))
+SITE = NodeLimits(gpus=4, cpus=8, memory_mib=8000, nodes=("n1", "n2"))
 OUT_OF_MEMORY = "torch.OutOfMemoryError: CUDA out of memory.\n"
 
 

@@ -2,14 +2,13 @@
 
 import re
 import shlex
-from pathlib import Path
 
 import pytest
-from support import rows_in
+from support import TESTS, rows_in
 
 from meshsweep.importing.logs import read_log
 
-CASES = Path(__file__).parent / "cases"
+CASES = TESTS / "cases"
 EXPECTED = rows_in((CASES / "expected.csv").read_text())
 
 

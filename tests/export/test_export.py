@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import yaml
 from odd_models import fill_in, folder_for
-from support import ROOT, require, wait_for
+from support import ROOT, TESTS, require, wait_for
 from test_nanotron import checkout  # noqa: F401
 from test_torchtitan import QWEN_MOE, write_assets
 
@@ -455,7 +455,7 @@ def test_torchtitan_trains_the_export_and_saves_a_checkpoint(version, tmp_path):
     words = bash(job / "start.sh", JOB_PYTHON=stand_in(tmp_path, "python", 'echo "${@:3}"')).stdout.split()
     (job / "start.json").write_text(json.dumps({"arguments": words, "env": {}, "depth": "train", "fake_ranks": 1}))
     env = os.environ | {"PYTHONPATH": installed if version == "0.4" else f"{installed}/for-0.2", "WORLD_SIZE": "1"}
-    command = [sys.executable, Path(__file__).with_name("torchtitan_on_cpu.py"), version, job]
+    command = [sys.executable, TESTS / "torchtitan_on_cpu.py", version, job]
     subprocess.run(command, env=env | {"RANK": "0"}, check=True, timeout=600)
     found = json.loads((job / "found.json").read_text())
     assert "error" not in found, found["error"]

@@ -2,10 +2,10 @@
 
 import csv
 import tarfile
-from pathlib import Path
 
 import numpy as np
 import pytest
+from support import TESTS
 
 from meshsweep.predict.calibration import as_yaml
 from meshsweep.predict.machine import Machine
@@ -95,7 +95,7 @@ def test_a_mesh_does_not_slow_ranks_that_do_not_use_it(keys, near):
 
 
 def test_a_stored_system_keeps_its_topology(tmp_path):
-    with tarfile.open(Path(__file__).parent / "released" / "0.1.0" / "project.tar.xz") as archive:
+    with tarfile.open(TESTS / "released" / "0.1.0" / "project.tar.xz") as archive:
         (tmp_path / "old.yaml").write_bytes(archive.extractfile("results/fitted_system.yaml").read())
     (tmp_path / "new.yaml").write_text(as_yaml(load_system("mi300x")))
     assert [load_system(name, tmp_path).fast_topology for name in ("old.yaml", "new.yaml")] == ["switch", "mesh"]

@@ -15,6 +15,7 @@ from pathlib import Path
 import pytest
 import yaml
 from pydantic import ValidationError
+from support import TESTS
 
 from meshsweep.logs.verdict import read_verdict
 from meshsweep.spec.job import Placement, Training
@@ -56,7 +57,7 @@ def checkout(request, tmp_path_factory):
         target, text = copy / file.relative_to(source), file.read_text()
         target.parent.mkdir(parents=True, exist_ok=True)
         target.write_text(text if file.name == "timers.py" else text.replace('"cuda"', '"cpu"'))
-    helper = Path(__file__).with_name("nanotron_on_cpu.py")
+    helper = TESTS / "nanotron_on_cpu.py"
     (copy / "python").write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, str(helper)])} "$@"\n')
     (copy / "python").chmod(0o755)
     return copy

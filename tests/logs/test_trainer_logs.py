@@ -5,15 +5,15 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from support import TESTS
 
 from meshsweep.importing.logs import read_log
 from meshsweep.logs.steps import read_steps
 from meshsweep.logs.verdict import read_verdict
 
-CASES = Path(__file__).parent / "cases"
+CASES = TESTS / "cases"
 TRAINING = """
 import json, sys, time, torch, transformers
 class Model(torch.nn.Linear):

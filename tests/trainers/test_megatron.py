@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import require
+from support import TESTS, require
 from test_megatron_adapter import MEGATRON, SHAPES, reason_for, started, started_by, training_of
 
 from meshsweep.spec.job import Placement
@@ -115,7 +115,7 @@ def results(tmp_path_factory):
     cases["multi-token prediction"] = started(with_depths) | {"arch": 9, "builds": False}
     cases |= {name: exported(training) | {"arch": 9, "builds": False} for name, training in EXPORTED.items()}
     (folder / "cases.json").write_text(json.dumps(list(cases.values())))
-    command = [sys.executable, Path(__file__).with_name("megatron_on_cpu.py"), "cases.json", "results.json"]
+    command = [sys.executable, TESTS / "megatron_on_cpu.py", "cases.json", "results.json"]
     env = os.environ | {"PYTHONPATH": str(Path(megatron).absolute())}
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr[-3000:]

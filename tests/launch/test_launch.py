@@ -8,7 +8,7 @@ from meshsweep.launch.node_faults import NodeFaults, blame
 from meshsweep.launch.retries import next_attempt
 from meshsweep.results.attempt import Attempt
 from meshsweep.results.judge import Ending, judge
-from meshsweep.schedulers.site import Site
+from meshsweep.schedulers.site import NodeLimits
 from meshsweep.schedulers.slurm_site import hostnames, seconds
 from meshsweep.spec.status import STATUS_OF_CAUSE, Verdict
 
@@ -22,13 +22,13 @@ def attempts_until_given_up(cause, site, retries=9):
 
 
 def test_time_and_memory_grow_up_to_the_partition_s_limit():
-    site = Site(time_limit_min=60, memory_mib=3000)
+    site = NodeLimits(time_limit_min=60, memory_mib=3000)
     assert [attempt.time_limit_min for attempt in attempts_until_given_up("time_limit", site)] == [20, 40, 60]
     assert [attempt.host_memory_mib for attempt in attempts_until_given_up("host_oom", site)] == [1000, 2000, 3000]
 
 
 def test_only_what_another_attempt_could_mend_is_retried():
-    counts = {cause: len(attempts_until_given_up(cause, Site(), retries=2)) for cause in STATUS_OF_CAUSE}
+    counts = {cause: len(attempts_until_given_up(cause, NodeLimits(), retries=2)) for cause in STATUS_OF_CAUSE}
     assert {cause for cause, count in counts.items() if count == 1} == {"device_oom", "cancelled", "rejected", "error"}
     assert set(counts.values()) == {1, 3}
 
