@@ -1,10 +1,10 @@
-"""How fast layouts are evaluated, NERSC's study and its answers, and one suggestion over many candidates."""
+"""How fast layouts are evaluated, NERSC's study and its answers, a suggestion and a calibration."""
 
 import tempfile
 from pathlib import Path
 
 import yaml
-from shared import ROOT, best_time_s, example, run, show, sweep, under
+from shared import ROOT, best_time_s, data, example, run, show, sweep, under
 
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.prediction import evaluate
@@ -105,8 +105,15 @@ def suggestion(folder):
     under("a suggestion over 100,000 candidates and 2,000 measurements", wall_s, 5, "s")
 
 
+def calibration(folder):
+    lines = data("runs/playbook-h100.csv").read_text().splitlines(keepends=True)
+    (folder / "runs.csv").write_text("".join(lines[:1001]))
+    _, cpu_s, _ = run("meshsweep", "calibrate", "runs.csv", "--system", "h100-sxm", "-o", "ours.yaml", cwd=folder)
+    under("calibrate on 1,000 of the Playbook's rows", cpu_s, 3, "CPU-s")
+
+
 rate()
 answers()
-for part in (whole_study, suggestion):
+for part in (whole_study, suggestion, calibration):
     with tempfile.TemporaryDirectory() as scratch:
         part(Path(scratch))

@@ -1,6 +1,7 @@
-"""What the workflow itself costs: the demo, planning, a dry run of Snakemake, a SLURM job and the report."""
+"""What the workflow itself costs: the demo, planning, a dry run of Snakemake, status, a SLURM job and the report."""
 
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +11,8 @@ from shared import ROOT, data, example, run, show, sweep, under
 
 from meshsweep.rehearsal.cluster import RehearsalCluster, missing_programs
 from meshsweep.results.attempt import read_exit
+from meshsweep.results.tree import Tree, read_planned
+from meshsweep.spec.tables.csv_files import write_run_table
 
 LARGE = {
     "system": "h100-sxm",
@@ -38,9 +41,24 @@ def planning(folder):
     under(
         "snakemake -n, listing them",
         run("meshsweep", "run", "-n", "--configfile", "large.yaml", cwd=folder)[1],
-        60,
+        45,
         "CPU-s",
     )
+
+
+def status(folder):
+    """Every run's folder is a copy of one that really ran."""
+    experiment = {"model": "llama-tiny", "gpus": 1, "seq_len": 32, "global_batch_size": 1, "steps": 3}
+    sweep(folder, {"system": {"device": "cpu", "peak_tflops": 1}, "experiments": {"large": experiment}})
+    (folder / "large.yaml").write_text(yaml.safe_dump(LARGE))
+    run("meshsweep", "plan", "--configfile", "large.yaml", "-o", "plan.csv", cwd=folder)
+    tree = Tree(folder / "results")
+    finished = next(tree.root.glob("large/1_GPUS/dp*"))
+    planned = read_planned(folder / "plan.csv")
+    write_run_table(tree.plan, [each.to_row() for each in planned])
+    for each in planned:
+        shutil.copytree(finished, tree.root / each.folder)
+    under(f"status of {len(planned):,} finished runs", run("meshsweep", "status", cwd=folder)[1], 3, "CPU-s")
 
 
 def demo(folder):
@@ -84,6 +102,7 @@ def report(folder):
 
 
 # Arguments name the parts to run.
-for part in (part for part in (planning, demo, slurm, report) if part.__name__ in (sys.argv[1:] or [part.__name__])):
+PARTS = (planning, status, demo, slurm, report)
+for part in (part for part in PARTS if part.__name__ in (sys.argv[1:] or [part.__name__])):
     with tempfile.TemporaryDirectory() as scratch:
         part(Path(scratch))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from meshsweep.errors import InputError
-from meshsweep.results.attempt import RESULT_FILE, read_attempt, read_exit
+from meshsweep.results.attempt import RESULT_FILE, Attempt, read_attempt, read_exit
 from meshsweep.results.outcome import outcome, status_row
 from meshsweep.results.parity import with_parity
 from meshsweep.results.ranking import caveat, contests
@@ -60,9 +60,10 @@ class JobState:
     def running_s(self, now: float) -> float:
         return max(0.0, now - self.started_at) if self.status == "running" and self.started_at else 0.0
 
-    def as_recorded(self, folder: Path, row: Row | None = None) -> "JobState":
+    def as_recorded(self, folder: Path, row: Row | None = None, attempt: Attempt | None = None) -> "JobState":
         """As its folder has it now. `row` is a run's result."""
-        attempt, row = read_attempt(folder), row if row and "status" in row else status_row(folder, self.gpus)
+        attempt = attempt or read_attempt(folder)
+        row = row if row and "status" in row else status_row(folder, self.gpus, attempt)
         state = replace(self, status=row["status"], detail=detail_of(row))
         if not attempt:
             return state

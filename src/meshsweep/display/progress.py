@@ -11,7 +11,7 @@ from meshsweep.display.overview import UNDER_WAY, JobState, Overview, Standings,
 from meshsweep.errors import InputError
 from meshsweep.launch.control import refresh_statuses
 from meshsweep.plan.estimate import run_wall_s
-from meshsweep.results.attempt import CONFIG_FILE, LOG_FILE
+from meshsweep.results.attempt import CONFIG_FILE, LOG_FILE, read_attempt
 from meshsweep.results.outcome import provenance, status_row
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import mixed_hardware, status_counts
@@ -24,7 +24,7 @@ COUNT_COLUMNS = ("gpus", "status", "cause", "runs", "gpu_hours")
 
 @dataclass(frozen=True)
 class Progress:
-    runs: list[Row]
+    runs: list[Row]  # each also has its `run`, `folder` and `attempt`
     benches: list[Row]
     has_workflow: bool
 
@@ -63,14 +63,14 @@ class Progress:
         """From the folders alone. It reads the result of each completed run too."""
         config, jobs, results = tree.read_config(), [], {}
         for row in self.runs:
-            run = Run.from_row(row)
+            run: Run = row["run"]
             # An experiment may have left the config since it was planned.
             steps = config.experiments[run.experiment].steps if run.experiment in config.experiments else 0
             state = JobState(str(run.folder), row["gpus"], run_wall_s(run, steps, config.system), row["status"])
             if row["status"] == "completed" and not row.get("imported"):
                 row = result_of(tree, config, run) | row
             results[run] = row
-            jobs.append(state if row.get("imported") else state.as_recorded(row["folder"], row))
+            jobs.append(state if row.get("imported") else state.as_recorded(row["folder"], row, row["attempt"]))
         folders = {row["folder"]: row["gpus"] for row in self.benches}
         folders |= dict(_target_jobs(tree))
         jobs += [
@@ -97,11 +97,9 @@ def look_at(tree: Tree) -> Progress:
     runs: list[Row] = []
     for run, row in tree.read_plan().items():
         folder = tree.root / run.folder
-        runs.append(
-            row
-            | {"folder": folder}
-            | ({} if "status" in row else status_row(folder, run.layout.gpus) | provenance(folder))
-        )
+        attempt = None if "status" in row else read_attempt(folder)
+        recorded = {} if "status" in row else status_row(folder, run.layout.gpus, attempt) | provenance(folder, attempt)
+        runs.append(row | recorded | {"run": run, "folder": folder, "attempt": attempt})
     sizes = {tree.network_job(gpus): gpus for gpus in sorted({row["gpus"] for row in runs})}
     sizes |= {tree.matmul_job(dtype): 1 for dtype in sorted({row["dtype"] for row in runs})}
     sizes |= dict.fromkeys((tree.trial(row["experiment"], row["run_name"]) for row in runs), 1)

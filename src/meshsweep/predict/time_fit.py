@@ -1,5 +1,7 @@
 """Fitting a system's tuning, and its trainers' habits of speed, to measured times."""
 
+import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -7,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy
+from threadpoolctl import ThreadpoolController
 
 from meshsweep.predict.evidence import RING_PASSES, Evidence
 from meshsweep.predict.figures import Adjustable, Figure, Model, habit_figures, with_figures
@@ -104,6 +107,13 @@ def time_figures(system: System, trainers: Sequence[str], is_described: bool) ->
     return figures + habit_figures(system, trainers, of_memory=False)
 
 
+@functools.cache
+def _blas() -> ThreadpoolController:
+    """On matrices as small as a fit's, further threads only spin, on every core of a login node."""
+    importlib.import_module("scipy.linalg")  # SciPy brings a BLAS of its own, which must be loaded to be found.
+    return ThreadpoolController()
+
+
 def least_squares(
     figures: Sequence[Figure], errors: Callable[[Values], Values], slopes: Callable[[Values], Values], weights: Values
 ) -> tuple[Values, float]:
@@ -122,9 +132,10 @@ def least_squares(
 
     def solved(start: Values, typical: float, pull: float, tolerance: float) -> Values:
         bounds = (ends[:, 0] - 1e-3, ends[:, 1] + 1e-3)
-        return scipy.optimize.least_squares(
-            residuals, start, jacobian, bounds=bounds, args=(typical, pull), max_nfev=30, ftol=tolerance
-        ).x
+        with _blas().limit(limits=1):
+            return scipy.optimize.least_squares(
+                residuals, start, jacobian, bounds=bounds, args=(typical, pull), max_nfev=30, ftol=tolerance
+            ).x
 
     # From far away every run would look like an outlier, so the first pass is lenient.
     steps = solved(np.zeros(len(figures)), 10 * TYPICAL_ERROR, TYPICAL_ERROR, 1e-2)

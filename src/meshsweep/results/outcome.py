@@ -39,9 +39,9 @@ if TYPE_CHECKING:
     from meshsweep.spec.settings.system import System
 
 
-def status_row(folder: Path, gpus: int) -> Row:
-    """The status of any job, and what it has cost."""
-    attempt = read_attempt(folder) or Attempt("")
+def status_row(folder: Path, gpus: int, attempt: Attempt | None = None) -> Row:
+    """The status of any job, and what it has cost. `attempt` saves reading it again."""
+    attempt = attempt or read_attempt(folder) or Attempt("")
     verdict, spent_s = attempt.verdict, attempt.spent_s
     status = verdict.status if verdict else read_status(folder) or "init"
     if attempt.is_open:
@@ -92,9 +92,9 @@ def write_result(folder: Path, hardware: Hardware) -> Row:
     return row
 
 
-def provenance(folder: Path) -> Row:
+def provenance(folder: Path, attempt: Attempt | None) -> Row:
     """Where and when the job ran."""
-    environment, attempt, started_at = read_environment(folder), read_attempt(folder), read_exit(folder).started_at
+    environment, started_at = read_environment(folder), read_exit(folder).started_at
     row: Row = {name: environment[name] for name in ("device", "device_name", "rehearsal") if name in environment}
     if attempt and attempt.hardware:
         row |= {"system": attempt.hardware.system, "partition": attempt.hardware.partition}
@@ -106,7 +106,8 @@ def _outcome(tree: Tree, run: Run, hardware: Hardware) -> Row:
     folder = tree.root / run.folder
     environment, attempt = read_environment(folder), read_attempt(folder) or Attempt("")
     hardware = attempt.hardware or hardware
-    row = _with_trial(status_row(folder, run.layout.gpus), tree.trial(run.experiment, run.name)) | provenance(folder)
+    row = _with_trial(status_row(folder, run.layout.gpus, attempt), tree.trial(run.experiment, run.name))
+    row |= provenance(folder, attempt)
     row["capacity_gib"] = environment.get("capacity_gib") or hardware.memory_gib
     steps = read_steps(folder)
     if row["status"] != "completed" or not (timing := summarize_steps(steps)):

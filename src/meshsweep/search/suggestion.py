@@ -23,9 +23,13 @@ def _unlabelled_contest(run: Run) -> Hashable:
     return contest_of(run, is_labelled=False)
 
 
+def _cell(run: Run) -> Hashable:
+    return run.model or run.shape, run.layout.gpus
+
+
 class Suggestions(NamedTuple):
     indices: list[int]
-    misfits: list[str]  # for each contest in which nothing fits, what would help
+    misfits: list[str]  # for each model and GPU count where nothing fits, what would help
 
 
 def suggestions(
@@ -48,19 +52,19 @@ def suggestions(
     runs_spent = Counter(map(_unlabelled_contest, tried.values()))
     has_fitted = set(map(_unlabelled_contest, evidence.that_fit))
     turns: dict[object, list[tuple[int, int]]] = {}
-    hopeless = []
+    hopeless: dict[object, Hashable] = {}  # one contest for each model and GPU count
     for contest, picks in found.items():
         # Until a run has fitted, a long shot is still no advice.
         least = _BEYOND_DOUBT if contest in has_fitted else SURELY_NOT
         possible = [pick for pick in picks if pick.chance_of_fitting > least]
-        hopeless += [contest] if not possible and contest not in has_fitted else []
+        if picks and not possible and contest not in has_fitted:
+            hopeless.setdefault(_cell(picks[0].run), contest)
         for turn, pick in enumerate(possible, runs_spent[contest]):
-            cell = (pick.run.model or pick.run.shape, pick.run.layout.gpus)
-            turns.setdefault(cell, []).append((turn, places[id(pick.run)]))
-    explained: dict[Hashable, list[Run]] = {contest: [] for contest in hopeless[:_EXPLAINED]}
+            turns.setdefault(_cell(pick.run), []).append((turn, places[id(pick.run)]))
+    explained: dict[Hashable, list[Run]] = {contest: [] for contest in [*hopeless.values()][:_EXPLAINED]}
     for run in candidates if explained else ():
         if (contest := _unlabelled_contest(run)) in explained and not why_unpredictable(run):
             explained[contest].append(run)
     misfits = [why_nothing_fits(its_runs, belief.system) for its_runs in explained.values()]
-    misfits += [f"nothing fits in {len(hopeless) - _EXPLAINED} more cases"] if hopeless[_EXPLAINED:] else []
+    misfits += [f"nothing fits in {len(hopeless) - _EXPLAINED} more cases"] if len(hopeless) > _EXPLAINED else []
     return Suggestions([index for cell_turns in turns.values() for _, index in sorted(cell_turns)[:count]], misfits)
