@@ -31,7 +31,7 @@ ANSWERS = {
 
 def rate():
     study = STUDIES["gpt3_1T"]
-    runs, machine = layouts_of(study, 16384, "2d-seqp", 8).runs, Machine.of(study.system, study.dtype)
+    runs, machine = layouts_of(study, 16384, "2d-seqp", 8, study.system).runs, Machine.of(study.system, study.dtype)
     per_second = len(runs) / best_time_s(lambda: evaluate(runs[:], machine), 5)
     show(
         f"time and memory of {len(runs):,} layouts, on one core",

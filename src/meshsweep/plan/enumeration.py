@@ -9,7 +9,7 @@ from typing import Any
 
 from meshsweep.errors import InputError
 from meshsweep.plan.axis_values import all_values, divisors, within_fast_domain
-from meshsweep.plan.space import Space, on_gpus
+from meshsweep.plan.space import Space, as_its_trainer_runs, on_gpus
 from meshsweep.plan.validity import rules_for
 from meshsweep.spec.layout import AXES, LOOPED_SCHEDULES, Axis, Layout
 from meshsweep.spec.models.families import FAMILIES
@@ -49,7 +49,7 @@ class LeftOut:
 def combinations(name: str, experiment: Experiment, system: System) -> Iterator[Run | LeftOut]:
     """By GPU count. `system.device` is not `auto`."""
     rules = rules_for(experiment, system.device, system)
-    trainer, variants_of = find_trainer(experiment.trainer), functools.cache(functools.partial(_variants, experiment))
+    variants_of = functools.cache(functools.partial(_variants, experiment))
     counts, workloads = gpu_counts(experiment, system), workloads_of(name, experiment, system)
     # Two names for one shape would share a folder.
     first_names = {workload.name: workload.model for workload in reversed(workloads)}
@@ -72,9 +72,7 @@ def combinations(name: str, experiment: Experiment, system: System) -> Iterator[
                 continue
             for variant in variants:
                 layout = Layout(**split, **variant)
-                run = workload.with_layout(layout.collapsed(workload.shape), nnodes)
-                if (same := trainer.collapsed(run, experiment)) is not run.layout:
-                    run = run.with_layout(same.collapsed(run.shape))
+                run = as_its_trainer_runs(workload.with_layout(layout.collapsed(workload.shape), nnodes), experiment)
                 if run.layout in seen:
                     yield LeftOut(run.with_layout(layout), "the same as another run: a setting cannot matter here")
                     continue

@@ -1,4 +1,4 @@
-"""All the layouts of one workload on one GPU count, for a search that walks among them."""
+"""All the layouts of one workload on one GPU count, for a search among them."""
 
 import functools
 import itertools
@@ -37,6 +37,12 @@ def on_gpus(run: Run, system: System, gpus: int, samples: int | None = None) -> 
     count = samples or run.layout.global_batch_size
     layout = replace(run.layout, dp=1, tp=1, pp=1, cp=gpus, micro_batch_size=1, batch_accumulation_per_replica=count)
     return run.with_layout(layout, system.nodes_for(gpus))
+
+
+def as_its_trainer_runs(run: Run, experiment: Experiment) -> Run:
+    """With the one layout that stands for all that the trainer would run alike."""
+    same = find_trainer(experiment.trainer).collapsed(run, experiment)
+    return run if same is run.layout else run.with_layout(same.collapsed(run.shape))
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,13 @@ class Space:
             if gpus % (tp * pp * cp) == 0 and pp <= layers + 2 and cp <= self.start.seq_len:
                 yield {"tp": tp, "pp": pp, "cp": cp}
 
+    def layouts(self, mesh: Mapping[str, int]) -> list[Layout]:
+        """All that have these degrees, for a search that tries every one."""
+        axes = {name: values for name, values in self._values.items() if name not in mesh}
+        changes = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
+        found = (self.changed(self.start.layout, **mesh, **change) for change in changes)
+        return list(dict.fromkeys(filter(None, found)))
+
     def neighbours(self, layout: Layout) -> Iterator[Layout]:
         """The layouts that differ in one axis, or in two that only work together."""
         changes = [{name: value} for name, values in self._values.items() for value in values]
@@ -151,7 +164,5 @@ class Space:
 
     def as_planned(self, run: Run) -> Run | str:
         """The run as its trainer would make it, or why it cannot."""
-        run = run.with_layout(
-            find_trainer(self.experiment.trainer).collapsed(run, self.experiment).collapsed(run.shape)
-        )
+        run = as_its_trainer_runs(run, self.experiment)
         return first_broken(self._rules, run) or run

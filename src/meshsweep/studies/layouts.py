@@ -1,28 +1,28 @@
 """Every layout of a study at one GPU count, as arrays."""
 
-import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from meshsweep.plan.axis_values import all_values, divisors
-from meshsweep.plan.space import experiment_of
+from meshsweep.plan.axis_values import divisors
+from meshsweep.plan.space import Space, as_its_trainer_runs, experiment_of, on_gpus
 from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.rules import first_broken
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.study import Strategy, Study
 from meshsweep.spec.settings.system import System
+from meshsweep.spec.settings.values import Counts
 from meshsweep.studies.rules import rules_of
-from meshsweep.trainers import find_trainer
 
 AXES = ("dp", "tp", "cp", "pp", "samples", "virtual", "zero_stage", "schedule", "recompute")
 PLACED = ("tp", "cp", "dp", "pp")
 # The axes that a study may list, besides those with an array of their own.
 OTHER_AXES = tuple(name for name in Study.model_fields if name in vars(Layout()) and name not in (*AXES, "pp_schedule"))
-_VIRTUAL_STAGES = {"interleaved": (2, 4)}
+_VIRTUAL_STAGES = (1, 2, 4)  # 1 is for the schedules that do not interleave
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,34 @@ def workload_of(study: Study) -> Run:
     )
 
 
-def _meshes(run: Run, gpus: int, batch: int, strategy: Strategy) -> list[tuple[int, int, int, int]]:
-    """As (dp, tp, cp, pp), where cp is the second tensor axis."""
-    shape, meshes = run.shape, []
-    for tp, cp in itertools.product(divisors(gpus), [1] if strategy == "1d" or run.decoder_seq_len else divisors(gpus)):
-        divides = shape.num_key_value_heads % tp == 0 and gpus % (tp * cp) == 0 and cp <= run.seq_len
-        for pp in divisors(gpus // (tp * cp)) if divides and (strategy != "2d" or shape.hidden_size % cp == 0) else ():
-            if pp <= shape.total_layers and batch % (dp := gpus // (tp * cp * pp)) == 0:
-                meshes.append((dp, tp, cp, pp))
-    return meshes
+def _space(study: Study, run: Run, system: System, gpus: int, has_cp: bool) -> Space:
+    limits = {name: getattr(study, name) for name in ("zero_stage", "pp_schedule", "recompute", *OTHER_AXES)}
+    limits |= {
+        "micro_batch_size": Counts(tuple(divisors(study.global_batch_size))),
+        "virtual_stages": Counts(_VIRTUAL_STAGES if "interleaved" in study.pp_schedule else (1,)),
+    }
+    closed = [*([] if has_cp else ["cp"]), *([] if run.shape.num_experts else ["ep", "expert_tp"])]
+    limits |= dict.fromkeys(closed, Counts((1,)))
+    start = on_gpus(run.with_layout(Layout(cp_mode="ring", fused_loss=True)), system, gpus, study.global_batch_size)
+    return Space(start, system, experiment_of(run), ("tp", "pp", "cp", *limits), limits)
+
+
+def _is_studied(layout: Layout, run: Run) -> bool:
+    stages = layout.virtual_stages
+    is_whole = layout.pp * stages <= run.shape.total_layers
+    is_in_rounds = stages == 1 or layout.batch_accumulation_per_replica % layout.pp == 0
+    return is_whole and is_in_rounds and (stages > 1) == (layout.pp_schedule == "interleaved")
+
+
+def _meshes(study: Study, run: Run, system: System, gpus: int, strategy: Strategy) -> Iterator[tuple[Space, Row, int]]:
+    """Each with its space, and with the degree of its second tensor axis."""
+    is_flat = strategy == "1d" or bool(run.decoder_seq_len)
+    # No trainer runs SUMMA, so its spaces leave the second axis aside, and have that many times fewer GPUs.
+    asides = divisors(math.gcd(gpus, run.shape.hidden_size)) if strategy == "2d" and not is_flat else [1]
+    for aside in (each for each in asides if each <= run.seq_len):
+        space = _space(study, run, system, gpus // aside, has_cp=strategy == "2d-seqp" and not is_flat)
+        for mesh in (mesh for mesh in space.meshes() if run.shape.num_key_value_heads % mesh["tp"] == 0):
+            yield space, mesh, aside * mesh["cp"]
 
 
 def _placements(degrees: dict[str, int], fast_domain: int) -> list[tuple[int, ...]]:
@@ -64,40 +83,20 @@ def _placements(degrees: dict[str, int], fast_domain: int) -> list[tuple[int, ..
     return [way for way, size in zip(ways, sizes, strict=True) if size == max(sizes)]
 
 
-def _choices(study: Study, run: Run, dp: int, tp: int, cp: int, pp: int) -> Iterator[Layout]:
-    share = study.global_batch_size // dp
-    schedules = [
-        (virtual, schedule)
-        for schedule in study.pp_schedule[: None if pp > 1 else 1]
-        for virtual in (_VIRTUAL_STAGES.get(schedule, (1,)) if pp > 1 else (1,))
-        if pp * virtual <= run.shape.total_layers
-    ]
-    axes = {name: getattr(study, name) for name in ("zero_stage", "recompute", *OTHER_AXES)}
-    for name in ("ep", "expert_tp"):
-        axes[name] = axes[name].among(all_values(name, run.shape, dp * tp * cp)) if run.shape.num_experts else [1]
-    for samples, (virtual, schedule), *values in itertools.product(divisors(share), schedules, *axes.values()):
-        if virtual == 1 or share // samples % pp == 0:
-            rest = dict(zip(axes, values, strict=True), pp_schedule=schedule, virtual_stages=virtual)
-            yield Layout(dp, tp, pp, cp, samples, share // samples, cp_mode="ring", fused_loss=True, **rest)
-
-
-def layouts_of(
-    study: Study, gpus: int, strategy: Strategy, fast_domain: int, system: System | None = None
-) -> Layouts | None:
+def layouts_of(study: Study, gpus: int, strategy: Strategy, fast_domain: int, system: System) -> Layouts | None:
     run, blocks = workload_of(study), []
-    rules, trainer, experiment = rules_of(study, run), find_trainer(study.trainer), experiment_of(run)
+    rules = rules_of(study, run)
     choices: list[Run] = []
-    for dp, tp, cp, pp in _meshes(run, gpus, study.global_batch_size, strategy):
-        # No trainer runs SUMMA, so its second axis is left aside here.
-        layouts = (
-            layout.collapsed(run.shape) for layout in _choices(study, run, dp, tp, 1 if strategy == "2d" else cp, pp)
-        )
-        distinct = dict.fromkeys(trainer.collapsed(run.with_layout(layout), experiment) for layout in layouts)
+    for space, mesh, cp in _meshes(study, run, system, gpus, strategy):
+        studied = (run.with_layout(layout) for layout in space.layouts(mesh) if _is_studied(layout, run))
+        distinct = dict.fromkeys(as_its_trainer_runs(each, space.experiment).layout for each in studied)
         # The fused loss is the study's assumption, and no choice that a trainer could refuse.
         planned = [
             each for each in distinct if not first_broken(rules, run.with_layout(replace(each, fused_loss=False)))
         ]
-        placements = np.array(_placements({"dp": dp, "tp": tp, "cp": cp, "pp": pp}, fast_domain))
+        if not planned:
+            continue
+        placements = np.array(_placements(mesh | {"dp": planned[0].dp, "cp": cp}, fast_domain))
         index = np.repeat(np.arange(len(planned)) + len(choices), len(placements))
         blocks.append(np.column_stack([np.tile(placements, (len(planned), 1)), np.full(len(index), cp), index]))
         choices += map(run.with_layout, planned)
@@ -105,7 +104,7 @@ def layouts_of(
         return None
     *fast, second_axis, index = np.ascontiguousarray(np.vstack(blocks).T)
     runs = replace(
-        as_arrays(choices, system or study.system)[index],
+        as_arrays(choices, system)[index],
         cp=second_axis.astype(float),
         is_summa=float(strategy == "2d"),
         fast={axis: near.astype(float) for axis, near in zip(PLACED, fast, strict=True)},
