@@ -22,6 +22,7 @@ def modules_after(statement):
     return set(subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split())
 
 
+@pytest.mark.slow
 def test_only_the_worker_imports_torch():
     users = {
         path.relative_to(SOURCE).parts[0]
@@ -34,6 +35,7 @@ def test_only_the_worker_imports_torch():
     )
 
 
+@pytest.mark.slow
 def test_the_worker_needs_only_torch_yaml_and_the_standard_library():
     entries = ("nodes.node", "training.train", "benches.network", "benches.matmul", "benches.layers")
     loaded = modules_after("\n".join(f"import meshsweep.worker.{entry}" for entry in entries))

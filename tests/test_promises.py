@@ -86,6 +86,7 @@ def test_flags_keys_and_columns(promised):
     assert columns == list(promised["columns"].items())
 
 
+@pytest.mark.slow
 def test_rule_names(promised, project):
     listed = project.call("snakemake", "--list-rules", "--config", f"results={project.results}", cwd=ROOT).stdout
     assert set(promised["rules"]) <= {line.split()[0] for line in listed.splitlines() if line.strip()}
@@ -155,6 +156,7 @@ def test_a_run_whose_variables_the_first_release_misread_is_not_repeated(project
     assert not task.is_measured_by(replace(completed, version="0.2.0"))
 
 
+@pytest.mark.slow
 def test_stored_system_and_cost_model_files(stored):
     query = ("results/layer_costs/tiny/cost_model.json", "-b", "1", "-b", "2", "-s", "16", "-s", "24")
     costs = stored.table("cost", *query)

@@ -40,6 +40,7 @@ def planned(**settings):
 
 @pytest.mark.parametrize("model", ["llama-8B", "qwen3-30B-A3B"])
 @pytest.mark.filterwarnings("ignore::meshsweep.errors.InputWarning")
+@pytest.mark.slow
 def test_nothing_in_a_wide_plan_is_faster_and_plan_accepts_each_row(model):
     found = api.best(model, system="h100-sxm", n=4, **SIZES)
     wide = dict.fromkeys(("cp", "zero_stage", "recompute", "ep"), "all") | {"fused_loss": True, "tp_overlap": True}
@@ -139,6 +140,7 @@ def test_fp8_only_when_asked_for_and_an_axis_can_be_narrowed():
     assert (row.tp, row.zero_stage) == (4, 0) and row.fp8 != "none"
 
 
+@pytest.mark.slow
 def test_the_command_compares_systems_and_gives_costs(project):
     costs = ("--train-tokens", "1T", "--gpu-hour-price", 2, "--gpu-hour-price", 5)
     done = project.meshsweep("best", *QUESTION, "--system", "b200", "-n", 1, *costs)

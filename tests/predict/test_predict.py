@@ -115,6 +115,7 @@ def test_the_network_bench_alone_calibrates_the_links():
     assert calibrate(H100, Evidence.of([], rows)).tuning.fast_link_efficiency == pytest.approx(150 / 450, rel=0.05)
 
 
+@pytest.mark.slow
 def test_predict_goes_on_past_a_bad_row_and_reads_no_results(project):
     rows = [
         run_of(tp=2).to_row() | {"step_time_s": "n/a?", "note": "mine"},
@@ -194,6 +195,7 @@ def test_accuracy_on_a_real_model_that_was_not_fitted(data):
     assert np.mean([row["predicted_fits"] == (row["status"] == "completed") for row in rows]) > 0.98
 
 
+@pytest.mark.slow
 def test_calibrate_and_predict_as_commands(project, data):
     """It fits the three smaller models, and predicts the largest."""
     header, *lines = (data / "runs/selene-a100.csv").read_text().splitlines()
@@ -208,6 +210,7 @@ def test_calibrate_and_predict_as_commands(project, data):
 
 
 @pytest.mark.parametrize(("trainer", "stages"), [("megatron", [1, 3]), ("nanotron", [1]), ("torchtitan", [3])])
+@pytest.mark.slow
 def test_a_study_recommends_only_what_plan_accepts(trainer, stages):
     sizes = {"model": "llama-405B", "gpus": 2048, "seq_len": 8192, "global_batch_size": 512, "trainer": trainer}
     axes = {"zero_stage": stages, "pp_schedule": ["1f1b", "interleaved"], "recompute": ["none", "selective", "full"]}

@@ -57,6 +57,7 @@ def test_the_published_runs_are_predicted_each_on_its_own_system(data):
     assert (rows.predicted_fits == (rows.status == "completed")).mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_output_names_its_system_and_a_measurement_keeps_its_own(project):
     row = run_of("llama-1B").to_row()
     rows = [row | {"system": "b200"}, row | {"system": "b200", "step_time_s": 1.0}, row | {"system": "ours"}]

@@ -68,6 +68,7 @@ def test_the_cores_near_amd_s_gpus(tmp_path):
     assert cores_near_gpus(tmp_path, {"ROCR_VISIBLE_DEVICES": "1"}) == [{16}]
 
 
+@pytest.mark.slow
 def test_the_pbs_script_follows_the_site(project):
     config = yaml.safe_load((ROOT / "config/examples/pbs-a100.yaml").read_text())
     config["cluster"]["omit_options"] = ["V", "ngpus"]

@@ -174,6 +174,7 @@ def test_compare_gates_on_what_got_worse_beyond_noise(project):
     assert "share no measured run" in project.meshsweep("compare", "old.csv", "other.csv", code=2).stderr
 
 
+@pytest.mark.slow
 def test_output_goes_through_a_link_or_a_pipe_and_never_over_the_input(project):
     write_run_table(project.folder / "runs.csv", [row_of(1.0)])
     link, pipe = project.folder / "link.csv", project.folder / "pipe"

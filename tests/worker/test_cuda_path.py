@@ -29,6 +29,7 @@ def test_a_looped_pipeline_has_a_group_for_each_link(pp, schedule):
         assert sorted(used.values()) == sorted(sorted((rank, (rank + way) % pp)) for way in (-1, 1))
 
 
+@pytest.mark.slow
 def test_1f1b_stays_on_one_group():
     for used in on_ranks(3, groups_of_transfers, make_run("llama", pp=3)):
         assert list(used.values()) == [[0, 1, 2]]
