@@ -30,11 +30,12 @@ from meshsweep.spec.settings.loading import LoadedConfig, load_config
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.soundness import LIKELY_TO_FIT
-from meshsweep.spec.tables.columns import PREDICTION
+from meshsweep.spec.tables.columns import COLUMNS, PREDICTION, RESULT
 from meshsweep.spec.tables.csv_files import run_table_columns, versioned
 from meshsweep.table.frames import to_frame
 from meshsweep.table.run_table import completed
 from meshsweep.table.source import Source
+from meshsweep.table.spreadsheet import known_names
 
 if TYPE_CHECKING:
     from meshsweep.commands.exporting import Export
@@ -96,7 +97,7 @@ def predict(table: Table, *, system: AnySystem | None = None, layer_costs: AnyPa
     """
     frame = _as_frame(table)
     costs = Path(layer_costs) if layer_costs else None
-    rows, _ = predicting.predict(Source(_name_of(table), frame), system, costs, _warn)
+    rows, _ = predicting.predict(Source(_name_of(table), frame, keeps_every_row=True), system, costs, _warn)
     columns = [*(["system"] if system is not None else []), *PREDICTION]
     predictions = to_frame(rows, columns).set_index(frame.index)
     return frame.assign(**{name: predictions[name].array for name in columns})
@@ -114,8 +115,10 @@ def suggest(
     if n < 1:
         raise InputError(f"n: expected at least 1, not {n}")
     frame, tables = _as_frame(candidates), [*map(_source, _as_list(measured))]
-    chosen, columns = predicting.suggest(Source(_name_of(candidates), frame), system, tables, n, _warn)
-    return frame.iloc[list(chosen)].filter(columns)
+    source = Source(_name_of(candidates), frame, keeps_every_row=True)
+    chosen, _ = predicting.suggest(source, system, tables, n, _warn)
+    is_setting = [name not in RESULT for name in known_names(frame.columns, COLUMNS)]
+    return frame.iloc[list(chosen)].loc[:, is_setting]
 
 
 def best(

@@ -48,6 +48,21 @@ def test_a_dataframe_keeps_its_index_and_its_other_columns(measured):
     assert found.predicted_fits.tolist() == [pd.NA, False, False]
 
 
+def test_an_axis_may_be_in_the_index_or_in_capitals(measured):
+    expected = api.predict(measured, system="h100-sxm").predicted_memory_gib.tolist()
+    assert api.predict(measured.set_index(["tp", "pp"]), system="h100-sxm").predicted_memory_gib.tolist() == expected
+    assert "TP" in api.suggest(measured.rename(columns={"tp": "TP"}), system="h100-sxm")
+
+
+def test_a_frame_counts_its_rows_as_its_file_does(measured, tmp_path):
+    """Without blank rows, and without a header that is repeated."""
+    header = pd.DataFrame([measured.columns], columns=measured.columns)
+    messy = pd.concat([measured.reindex([0, -1]), header, measured.iloc[1:]], ignore_index=True)
+    assert api.compare(measured, messy).empty
+    with pytest.raises(InputError, match=f"there are {len(measured)}$"):
+        api.export(messy, len(messy), tmp_path, trainer="megatron")
+
+
 def test_calibrate_then_suggest(measured):
     fitted = api.calibrate(measured.iloc[::2], system="h100-sxm")
     held_out = api.predict(measured.iloc[1::2], system=fitted)

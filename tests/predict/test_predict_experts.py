@@ -9,6 +9,8 @@ from meshsweep.costs.model import CostModel
 from meshsweep.errors import InputError, InputWarning
 from meshsweep.predict.explanation import list_operations
 from meshsweep.predict.prediction import predict, predict_rows
+from meshsweep.predict.recomputation import has_modules, repeated_by_name
+from meshsweep.predict.runs import as_arrays
 from meshsweep.spec.models.blocks import named_blocks
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
@@ -16,6 +18,7 @@ from meshsweep.spec.settings.study import Study
 from meshsweep.spec.settings.system import load_system
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.tables.csv_files import write_run_table
+from meshsweep.studies.layouts import layouts_of
 from meshsweep.studies.search import best_layouts
 
 H100 = load_system("h100-sxm")
@@ -148,3 +151,37 @@ def test_measured_layers_serve_a_deeper_model_with_experts_and_windows():
     ]
     found = predict(runs, H100, CostModel(about, points).seconds(runs)).terms_s["measured_layers"]
     assert list(found) == pytest.approx([2 * (6 * 3 + 2 * 5) / 1e3, 0])
+
+
+def test_the_peak_of_a_middle_stage_is_found_without_other_rows():
+    layout = {"dp": 8, "batch_accumulation_per_replica": 32, "recompute": "full", "trainer": "native"}
+    run = run_of("gpt-oss-tiny", pp=4, seq_len=32768, **layout)
+    others = [run_of("gpt-oss-20B", pp=pp, seq_len=32768, **layout) for pp in (4, 8, 12)]
+    alone, together = (predict(runs, H100, {}).used_bytes[0] for runs in ([run], [run, *others]))
+    assert alone == together
+
+
+def test_megatron_repeats_norms_only_in_a_model_with_experts():
+    latent = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    dense = run_of("llama-8B", num_key_value_heads=32, v_head_dim=128, recompute="selective", **latent)
+    for run, is_repeated in ((dense, False), (run_of("deepseek-v3", recompute="selective"), True)):
+        runs = as_arrays([run], H100)
+        operations = runs.operations(False)
+        norm = next(each for parts in operations.values() for each in parts[0] if each.name == "norm")
+        assert bool(repeated_by_name(norm, runs, has_modules(runs, operations))) == is_repeated
+
+
+def test_a_window_fetches_only_the_keys_that_it_reaches():
+    def sent_s(**window):
+        return terms(run_of("llama-8B", trainer="native", cp=32, cp_mode="ring", seq_len=131072, **window))[
+            "context_parallel"
+        ]
+
+    # A rank's two pieces each need one other rank's 4,096 tokens, of the 31 ranks that a whole ring passes.
+    assert sent_s(sliding_window=4096) < sent_s() / 5
+
+
+def test_a_trainer_without_experts_lends_a_study_only_its_habits():
+    given = {"model": "mixtral-tiny", "trainer": "nanotron", "seq_len": 512, "global_batch_size": 32}
+    layouts = layouts_of(validate(Study, given | {"system": "h100-sxm"}), 16, "1d", 8, H100)
+    assert {layout.ep for layout in layouts.choices} > {1, 2}

@@ -70,7 +70,8 @@ class LayerMemory:
             own, dropped = (
                 sum(filter(is_present, column)) for column in zip(*map(self.kept_and_dropped, part), strict=True)
             )
-            working = functools.reduce(np.maximum, [self._working(each) for each in part if is_present(each.working)])
+            needs = [self._working(each) for each in part if is_present(each.working)]
+            working = functools.reduce(np.maximum, needs or [0.0])
             peak, kept = np.maximum(peak, working + dropped - kept), kept + own
         # What a checkpoint of the whole layer drops comes back during the layer's backward pass.
         freed = runs.is_full * (kept - stream)

@@ -31,7 +31,7 @@ class Layers:
 class Pipeline(NamedTuple):
     """The ranks that can hold the peak of memory or set the pace."""
 
-    ranks: tuple[int, ...]  # the first, the earliest with the most weights, the last, and the one with the most FLOPs
+    ranks: tuple[int, ...]  # the first, the next with the most weights, the last, and the one with the most FLOPs
     counts: tuple[Counter[str], ...]  # each one's layers, by kind
     earlier: tuple[Counter[str], ...]  # those of the ranks before each
     needs_slowest: bool  # whether none of the first three has as many FLOPs as the fourth
@@ -70,11 +70,12 @@ def pipeline_of(
     def fullness(rank: int) -> tuple[float, int]:
         return sum(count * totals[name].weights.routed for name, count in counts[rank].items()), counts[rank].total()
 
-    ranks = (0, max(range(pp), key=fullness), pp - 1, flops.index(max(flops)))
+    ranks: tuple[int, ...] = (0, max(range(1, pp), key=fullness, default=0), pp - 1)
+    needs_slowest = all(flops[rank] < max(flops) for rank in ranks)
+    # A table looks at the fourth rank if any of its runs needs that, which must change nothing for the others.
+    ranks += (flops.index(max(flops)) if needs_slowest else 0,)
     earlier = tuple(sum(counts[:rank], Counter[str]()) for rank in ranks)
-    return Pipeline(
-        ranks, tuple(counts[rank] for rank in ranks), earlier, all(flops[rank] < max(flops) for rank in ranks[:3])
-    )
+    return Pipeline(ranks, tuple(counts[rank] for rank in ranks), earlier, needs_slowest)
 
 
 def _remade(record: Any, fields: dict[str, Any]) -> Any:

@@ -138,16 +138,17 @@ class OperationTimes:
         share = (runs.ulysses - 1) / runs.ulysses
         exchange_s = 2 * ulysses.latency_s + 2 * (query + key) * width_bytes * share * ulysses.link_seconds_per_byte
         ring = runs.cp / runs.ulysses
-        # Within a window, a rank needs only its neighbours' keys.
-        reach = np.minimum(kernel.window / kernel.seq_len * ring, 1)
+        # Under a window nothing goes round: each of a rank's two pieces fetches the keys that it reaches, and waits.
+        goes_round = kernel.window >= kernel.seq_len
+        reach = np.minimum(2 * kernel.window / kernel.seq_len * ring / np.maximum(ring - 1, 1), 1)
         ring_s = group(self._machine, ring, np.minimum(self._near_cp / near, ring)).pass_s(
             2 * key * width_bytes * ring * reach
         )
-        hidden = (ring - 1) / ring * self._tuning.overlap_efficiency
+        hidden = goes_round * (ring - 1) / ring * self._tuning.overlap_efficiency
         # The backward pass sends the blocks again, and their gradients in fp32.
-        back_s = ring_s * (1 + 4 / runs.dtype_bytes)
+        back_s = ring_s * (1 + goes_round * 4 / runs.dtype_bytes)
         # Every further block is one more kernel that starts slowly, and its result is added to those before.
-        blocks = (ring - 1) * (1 - runs.is_summa)
+        blocks = goes_round * (ring - 1) * (1 - runs.is_summa)
         starts = blocks * _ATTENTION_HALF_KEYS / (kernel.seq_len + _ATTENTION_HALF_KEYS)
         merge_s = blocks * _MERGE_PASSES * width_bytes * self.seconds_per_byte
         split = starts * kernel_s[0] + merge_s * query, starts * kernel_s[1] + merge_s * (query + 2 * key)

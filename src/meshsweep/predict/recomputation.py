@@ -1,5 +1,7 @@
 """Which operations `recompute: selective` repeats. A habit may be a fraction, where it was learned from runs."""
 
+import functools
+
 import numpy as np
 
 from meshsweep.predict.runs import Runs
@@ -14,7 +16,7 @@ from meshsweep.spec.models.operations import (
 )
 
 _ACTIVATIONS = ("activation", "expert_activation")
-# Under the habit `selective_by_module`, a model with any of these repeats them and its norms, in place of attention.
+# Under the habit `selective_by_module`, a model repeats these in place of attention, and with experts its norms too.
 _MODULES = ("q_expansion", "kv_expansion", "rotary_expansion", "expert_activation")
 
 
@@ -31,7 +33,10 @@ def repeated_by_name(operation: Operation, runs: Runs, has_modules: Values) -> V
     habits = runs.habits
     if isinstance(operation, AttentionKernel):
         return np.maximum(operation.makes_scores, habits.selective_by_module * (1 - has_modules))
-    share = habits.selective_by_module * has_modules if operation.name in (*_MODULES, "norm") else 0.0
+    share = habits.selective_by_module * has_modules if operation.name in _MODULES else 0.0
+    if operation.name == "norm":
+        of_experts = (layers.count > 0 for layers in runs.layers.values() if layers.block.has_experts)
+        share = habits.selective_by_module * functools.reduce(np.maximum, of_experts, 0.0)
     return np.maximum(share, habits.selective_drops_activation) if operation.name in _ACTIVATIONS else share
 
 

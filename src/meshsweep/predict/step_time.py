@@ -70,9 +70,10 @@ def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], b
     messages = np.where(stage >= 2, layers + 1, 1)
     times_s = _reduction_s(runs, machine, runs.rank_parameters[0], (replicas, near_replicas, runs.shards), messages)
     if is_present(runs.rank_routed):
-        copies = np.where(runs.rank_routed[1], replicas * runs.tp / (runs.ep * runs.expert_tp), 1)
+        routed = runs.rank_routed.max(0)
+        copies = np.where(routed, replicas * runs.tp / (runs.ep * runs.expert_tp), 1)
         ranks = copies, np.minimum(near_expert_ranks(runs, machine)[2], copies), runs.expert_shards
-        of_experts = _reduction_s(runs, machine, runs.rank_routed[1], ranks, messages)
+        of_experts = _reduction_s(runs, machine, routed, ranks, messages)
         times_s = (times_s[0] + of_experts[0], times_s[1] + of_experts[1], times_s[2] + of_experts[2])
     scatter_s, gather_s, across_s = times_s
     is_zero0, is_zero3 = stage == 0, stage == 3

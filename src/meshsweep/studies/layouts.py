@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from meshsweep.plan.axis_values import divisors
+from meshsweep.plan.axis_values import all_values, divisors
 from meshsweep.plan.space import Space, as_its_trainer_runs, experiment_of, on_gpus
 from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.spec.layout import Layout
@@ -45,8 +45,11 @@ def _space(study: Study, run: Run, system: System, gpus: int, has_cp: bool) -> S
         "micro_batch_size": Counts(tuple(divisors(study.global_batch_size))),
         "virtual_stages": Counts(_VIRTUAL_STAGES if "interleaved" in study.pp_schedule else (1,)),
     }
-    closed = [*([] if has_cp else ["cp"]), *([] if run.shape.num_experts else ["ep", "expert_tp"])]
-    limits |= dict.fromkeys(closed, Counts((1,)))
+    limits |= {} if has_cp else {"cp": Counts((1,))}
+    for name in ("ep", "expert_tp"):
+        # Listed values stay open under a trainer that lacks the axis, and only lends the study its habits.
+        degrees = limits[name].among(all_values(name, run.shape, gpus)) if run.shape.num_experts else [1]
+        limits[name] = Counts(tuple(degrees)) if degrees else limits[name]
     start = on_gpus(run.with_layout(Layout(cp_mode="ring", fused_loss=True)), system, gpus, study.global_batch_size)
     return Space(start, system, experiment_of(run), ("tp", "pp", "cp", *limits), limits)
 

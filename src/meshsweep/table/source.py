@@ -22,6 +22,7 @@ class Source:
 
     path: Path
     frame: "pd.DataFrame | None" = None
+    keeps_every_row: bool = False  # even a frame's blank ones, so that results go back to the caller by position
 
     @property
     def is_folder(self) -> bool:
@@ -30,9 +31,8 @@ class Source:
     def read(self, ignoring_results: bool = False) -> Sheet:
         if self.frame is None:
             return read_run_table(self.path, ignoring_results)
-        # Rows that are only passed on go back to the caller by their position.
         passed_on = RESULT if ignoring_results else ()
-        sheet = sheet_of_frame(self.path, self.frame, COLUMNS, passed_on, keeps_every_row=ignoring_results)
+        sheet = sheet_of_frame(self.path, self.frame, COLUMNS, passed_on, self.keeps_every_row)
         return checked_run_table(sheet, ignoring_results)
 
     def planned(self) -> tuple[Sheet, list[Run | None]]:

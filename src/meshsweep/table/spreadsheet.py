@@ -8,7 +8,7 @@ import itertools
 import math
 import re
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -134,18 +134,28 @@ def sheet_of_frame(
     label: Path, frame: "pd.DataFrame", types: Mapping[str, type], passed_on: Collection[str], keeps_every_row: bool
 ) -> Sheet:
     """With the checks that a file gets. Messages count lines as in the frame's CSV, so its first row is line 2."""
-    names = _column_names(label, [str(name).strip() for name in frame.columns], types)
+    # A column is often moved into the index, as by `groupby`.
+    levels = zip(frame.index.names, known_names(frame.index.names, types), strict=True)
+    missing = set(types) - set(known_names(frame.columns, types))
+    frame = frame.reset_index([level for level, name in levels if name in missing])
+    header = [str(name).strip() for name in frame.columns]
+    names = _column_names(label, header, types)
     values = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
     records = [(line, [*map(format_cell, row)]) for line, row in enumerate(values, 2)]
     if not keeps_every_row:
-        filled = [record for record in records if "".join(record[1]).strip()]
+        filled = [record for record in records if "".join(record[1]).strip() and record[1] != header]
         records = _without_totals(label, filled, [types.get(name, str) for name in names])
     return _typed_sheet(label, names, records, types, passed_on, ".")
 
 
-def _column_names(path: Path, header: Sequence[str], types: Mapping[str, type]) -> list[str]:
+def known_names(header: Iterable[object], types: Mapping[str, type]) -> list[str]:
+    """With each known column in our own spelling."""
     canonical = {_plain(name): name for name in types}
-    names = [canonical.get(_plain(name), name) for name in header]
+    return [canonical.get(_plain(name), name) for name in map(str, header)]
+
+
+def _column_names(path: Path, header: Sequence[str], types: Mapping[str, type]) -> list[str]:
+    names = known_names(header, types)
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"{path}: the column {twice[0]} is there twice; remove one")
     return names

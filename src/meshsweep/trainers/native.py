@@ -7,16 +7,16 @@ from typing import Any
 
 from meshsweep.spec.datasets import token_layout
 from meshsweep.spec.habits import Habits
-from meshsweep.spec.layout import AXES, Layout
+from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.blocks import dense_projections
 from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.models.families import FAMILIES
-from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
+from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import ENOUGH_MICRO_BATCHES, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.sequence import SequenceSplit, chunk_of
 from meshsweep.spec.settings.experiment import Experiment
-from meshsweep.trainers.base import Trainer
+from meshsweep.trainers.base import FIRST_AXES, Trainer
 
 
 def _leaves_none_empty(length: int, parts: int) -> bool:
@@ -131,8 +131,16 @@ class Native(Trainer):
     )
     stages_without_layers = 0
     config_files = ("config.yaml",)
-    axes = frozenset(AXES)
-    llama_options = frozenset(LLAMA_OPTIONS)
+    axes = FIRST_AXES | {"tp_overlap", "grad_dtype", "ep", "expert_tp", "routing", "dispatcher", "fp8"}
+    llama_options = frozenset(
+        (
+            *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
+            *("num_dense_layers", "q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"),
+            *("v_head_dim", "sliding_window", "sliding_window_layers", "qkv_bias", "qk_norm"),
+            *("attention_out_bias", "mlp_bias", "post_norms", "qk_norm_across_heads", "attention_sinks"),
+            *("shared_expert_gate", "sigmoid_router"),
+        )
+    )
     has_trials = True
 
     def rules(self, experiment: Experiment) -> Sequence[Rule]:

@@ -15,7 +15,7 @@ class Setting(NamedTuple):
     column: str = ""  # the one that it decides; without one, a user's value gives the row a doubt
     # What is written: `SAME`, the trainer's words for ours, or a function of the run. Where that gives None, nothing.
     value: Literal["the column's own value"] | Mapping[Any, Any] | Callable[[Run], Any] | None = None
-    # The values that a user may give. None allows any, which the run's own then replaces.
+    # The values that `changed` lets a user give. With None it lets any pass, and the run's own replaces it.
     harmless: tuple[Any, ...] | None = None
 
 
@@ -30,7 +30,12 @@ def written(settings: Iterable[Setting], run: Run) -> dict[str, Any]:
     # A row leaves the axes of experts empty for a dense model.
     row, parts = run.to_row() | vars(run.layout), []
     for key, column, how, _ in settings:
-        value = row[column] if how == SAME else how.get(row[column]) if isinstance(how, Mapping) else how and how(run)
+        if callable(how):
+            value = how(run)
+        elif isinstance(how, Mapping):
+            value = how.get(row[column])
+        else:
+            value = row[column] if how == SAME else None
         if value is not None:
             for section in reversed(key.split(".")):
                 value = {section: value}

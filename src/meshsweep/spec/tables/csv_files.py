@@ -60,7 +60,7 @@ def append_rows(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None
 def read_own_csv(path: Path, types: Mapping[str, type] = COLUMNS, is_finished: bool = False) -> list[Row]:
     """The rows of a file that meshsweep wrote, without their empty cells. A missing file has none.
 
-    A file may end in half a line while it is being written. With `is_finished`, that counts as damage.
+    A file may end in half a line while it is being written. With `is_finished`, it must be there and whole.
     """
     try:
         with path.open(newline="", encoding="utf-8") as stream:
@@ -73,6 +73,8 @@ def read_own_csv(path: Path, types: Mapping[str, type] = COLUMNS, is_finished: b
         columns = (zip(header, kinds, cells, strict=is_finished or len(cells) > len(header)) for cells in records)
         return [{name: _typed(cell, kind) for name, kind, cell in row if cell} for row in columns]
     except FileNotFoundError:
+        if is_finished:
+            raise
         return []
     except (ValueError, csv.Error):
         raise damaged(path) from None

@@ -10,13 +10,13 @@ from meshsweep.logs.dialects import ANY_STEP
 from meshsweep.logs.undescribed import undescribed
 from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
-from meshsweep.spec.layout import AXES, Layout
+from meshsweep.spec.layout import Layout
 from meshsweep.spec.rules import Rule, first_broken
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers import blanks
-from meshsweep.trainers.base import PYTHON, RUN_FOLDER, Exported, Needs, RealTraining, Trainer
+from meshsweep.trainers.base import FIRST_AXES, PYTHON, RUN_FOLDER, Exported, Needs, RealTraining, Trainer
 from meshsweep.trainers.settings import value_at
 from meshsweep.trainers.templates import template
 from meshsweep.trainers.torchtitan import export as torchtitan_export
@@ -71,7 +71,7 @@ class Torchtitan(Trainer):
     starts_layouts_alike = False
     options = TorchtitanOptions
     config_files = (CONFIG_FILE, f"{FLAVOR_MODULE}.py", f"{RECIPE_MODULE}.py")
-    axes = frozenset(AXES)
+    axes = FIRST_AXES | {"tp_overlap", "grad_dtype", "ep", "expert_tp", "routing", "dispatcher", "fp8"}
     llama_options = frozenset(
         (
             *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
