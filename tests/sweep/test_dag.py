@@ -102,6 +102,17 @@ def test_each_table_is_made_from_the_one_before_and_none_by_measuring(project):
     assert starts(project) == started
 
 
+def test_a_finished_run_is_parsed_again_while_the_jobs_before_it_are_to_run(project):
+    project.configure({"a": scripted(micro_batch_size=[1])}, network_bench=True)
+    project.run()
+    (folder,) = project.folders()
+    project.configure({"a": scripted(micro_batch_size=[1, 2])}, network_bench=True)
+    parse = f"output: {folder.relative_to(project.folder)}/result.csv"
+    assert parse not in project.run("-n").stdout
+    (folder / "verdict.json").write_text((folder / "verdict.json").read_text() + "\n")
+    assert parse in project.run("-n").stdout
+
+
 def test_a_file_that_is_asked_for_follows_the_config(project):
     for count, target in enumerate(["recommend", "results/global_summary.csv", "recommend"], 1):
         project.configure({"a": scripted(micro_batch_size=[1, 2, 4][:count])})

@@ -28,7 +28,14 @@ from meshsweep.spec.settings.loading import DEFAULT_CONFIG, LoadedConfig, load_c
 from meshsweep.spec.tables.csv_files import read_own_csv
 from meshsweep.sweep import rule_scripts
 from meshsweep.sweep.console import Console
-from meshsweep.sweep.internals import Internals, force, has_remote_executor, has_status_command, runs_jobs
+from meshsweep.sweep.internals import (
+    Internals,
+    force,
+    has_remote_executor,
+    has_status_command,
+    is_only_described,
+    runs_jobs,
+)
 from meshsweep.sweep.invocation import Invocation
 from meshsweep.sweep.options import TIMED_RULES, SnakemakeOptions, rule_of
 from meshsweep.sweep.scheduling import follow_scheduler
@@ -93,7 +100,7 @@ def _open_invocation(workflow: Any, loaded: LoadedConfig, options: SnakemakeOpti
         setting.backend.cluster = options.with_limits(setting.backend.cluster)
         follow_scheduler(workflow, invocation, 2 * setting.config.cluster.max_jobs)
 
-    invocation.before_start = before_start
+    invocation.before_start, invocation.is_only_described = before_start, lambda: is_only_described(workflow)
     return invocation
 
 

@@ -112,6 +112,11 @@ def runs_jobs(workflow: Any) -> bool:
     return bool(workflow.scheduler) and not (workflow.dryrun or workflow.touch)
 
 
+def is_only_described(workflow: Any) -> bool:
+    """As by --dag, --rulegraph or --report. A dry run has an executor too."""
+    return workflow.executor_plugin is None
+
+
 def has_remote_executor(workflow: Any) -> bool:
     return workflow.executor_plugin.common_settings.non_local_exec
 

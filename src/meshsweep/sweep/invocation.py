@@ -48,6 +48,7 @@ class Invocation:
         self.is_module = False  # whether another workflow uses this one, and so owns the process
         self.is_leaving = False
         self.before_start: Callable[[], None] = lambda: None
+        self.is_only_described: Callable[[], bool] = lambda: False
         self._starting = threading.Lock()
         self._has_started = False
 
@@ -108,9 +109,15 @@ class Invocation:
             write_attempt(task.folder, replace(attempt, verdict=Verdict("skipped", evidence=reason), is_final=True))
 
     def declare_inputs(self, folder: Path, inputs: JobInputs, is_pending: bool) -> list[Any]:
-        """The inputs of a timed rule. Those of a finished job show in the graph, and never make it run."""
+        """The inputs of a timed rule. A finished job has them only in a picture of the graph.
+
+        Marking them ancient is not enough for a sweep. While one is being made again, Snakemake overlooks outdated
+        files behind the job, and it runs the job itself if the input is missing at a checkpoint.
+        """
         self.supervisor.inputs[folder] = inputs
-        return list(inputs.paths) if is_pending else [ancient(path) for path in inputs.paths if path.exists()]
+        if is_pending:
+            return list(inputs.paths)
+        return [ancient(path) for path in inputs.paths if path.exists()] if self.is_only_described() else []
 
     def run(self, folder: Path) -> bool:
         self.start()
