@@ -12,7 +12,7 @@ from meshsweep.errors import InputError
 from meshsweep.launch.control import refresh_statuses
 from meshsweep.plan.estimate import run_wall_s
 from meshsweep.results.attempt import CONFIG_FILE, LOG_FILE, read_attempt
-from meshsweep.results.outcome import provenance, status_row
+from meshsweep.results.outcome import status_row
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import mixed_hardware, status_counts
 from meshsweep.spec.job import Job
@@ -24,7 +24,7 @@ COUNT_COLUMNS = ("gpus", "status", "cause", "runs", "gpu_hours")
 
 @dataclass(frozen=True)
 class Progress:
-    runs: list[Row]  # each also has its `run`, `folder` and `attempt`
+    runs: list[Row]  # with their results; each also has its `run`, its `folder` and any `attempt`
     benches: list[Row]
     has_workflow: bool
 
@@ -60,17 +60,15 @@ class Progress:
         return [*mixed_hardware(self.runs), *advice * is_abandoned]
 
     def overview(self, tree: Tree) -> Overview:
-        """From the folders alone. It reads the result of each completed run too."""
+        """From the folders alone."""
         config, jobs, results = tree.read_config(), [], {}
         for row in self.runs:
             run: Run = row["run"]
             # An experiment may have left the config since it was planned.
             steps = config.experiments[run.experiment].steps if run.experiment in config.experiments else 0
             state = JobState(str(run.folder), row["gpus"], run_wall_s(run, steps, config.system), row["status"])
-            if row["status"] == "completed" and not row.get("imported"):
-                row = result_of(tree, config, run) | row
             results[run] = row
-            jobs.append(state if row.get("imported") else state.as_recorded(row["folder"], row, row["attempt"]))
+            jobs.append(state if row.get("imported") else state.as_recorded(row["folder"], row, row.get("attempt")))
         folders = {row["folder"]: row["gpus"] for row in self.benches}
         folders |= dict(_target_jobs(tree))
         jobs += [
@@ -92,14 +90,19 @@ def _target_jobs(tree: Tree) -> Iterator[tuple[Path, int]]:
 
 
 def look_at(tree: Tree) -> Progress:
-    tree.read_config()
-    has_workflow = refresh_statuses(tree)
-    runs: list[Row] = []
-    for run, row in tree.read_plan().items():
-        folder = tree.root / run.folder
-        attempt = None if "status" in row else read_attempt(folder)
-        recorded = {} if "status" in row else status_row(folder, run.layout.gpus, attempt) | provenance(folder, attempt)
-        runs.append(row | recorded | {"run": run, "folder": folder, "attempt": attempt})
+    """A finished run costs two files, its record and its result, since a shared file system is slow to open each."""
+    config = tree.read_config()
+    runs: list[Row] = [{**row, "run": run, "folder": tree.root / run.folder} for run, row in tree.read_plan().items()]
+    # The other runs have their status from the plan, and no job.
+    with_jobs = {row["folder"]: row for row in runs if "status" not in row}
+    finished = {folder: attempt for folder in with_jobs if (attempt := read_attempt(folder)) and attempt.is_final}
+    has_workflow = refresh_statuses(tree, finished)
+    for folder, row in with_jobs.items():
+        attempt = finished.get(folder) or read_attempt(folder)
+        row |= status_row(folder, row["gpus"], attempt) | {"attempt": attempt}
+        if row["status"] == "completed":
+            row |= result_of(tree, config, row["run"]) | row
+            row |= {"system": attempt.hardware.system} if attempt and attempt.hardware else {}
     sizes = {tree.network_job(gpus): gpus for gpus in sorted({row["gpus"] for row in runs})}
     sizes |= {tree.matmul_job(dtype): 1 for dtype in sorted({row["dtype"] for row in runs})}
     sizes |= dict.fromkeys((tree.trial(row["experiment"], row["run_name"]) for row in runs), 1)

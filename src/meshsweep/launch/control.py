@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,11 +19,12 @@ _STOP_WAIT_S = 60.0
 _LEAVE_WAIT_S = 20.0
 
 
-def _open_jobs(tree: Tree) -> Iterator[tuple[Backend, list[tuple[Path, Attempt, Seen | None]]]]:
+def _open_jobs(
+    tree: Tree, finished: Collection[Path] = ()
+) -> Iterator[tuple[Backend, list[tuple[Path, Attempt, Seen | None]]]]:
     cluster = tree.read_config().cluster
-    attempts = [
-        (folder, attempt) for folder in tree.job_folders() if (attempt := read_attempt(folder)) and attempt.is_open
-    ]
+    folders = (folder for folder in tree.job_folders() if folder not in finished)
+    attempts = [(folder, attempt) for folder in folders if (attempt := read_attempt(folder)) and attempt.is_open]
     # In a copy of a running sweep, the jobs are the original's.
     attempts = [(folder, attempt) for folder, attempt in attempts if not origin_of(folder)]
     for scheduler in {attempt.scheduler for _, attempt in attempts}:
@@ -33,8 +34,11 @@ def _open_jobs(tree: Tree) -> Iterator[tuple[Backend, list[tuple[Path, Attempt, 
         yield backend, [(folder, attempt, seen.get(attempt.token)) for folder, attempt in of_scheduler]
 
 
-def refresh_statuses(tree: Tree) -> bool:
-    """Records the verdicts of jobs that ended while no workflow was watching. Says whether one is watching now."""
+def refresh_statuses(tree: Tree, finished: Collection[Path] = ()) -> bool:
+    """Records the verdicts of jobs that ended while no workflow was watching. Says whether one is watching now.
+
+    The folders in `finished` are not read.
+    """
     try:
         descriptor = try_lock(tree)
     except OSError:
@@ -42,7 +46,7 @@ def refresh_statuses(tree: Tree) -> bool:
     if descriptor is None:
         return True
     try:
-        for _, jobs in _open_jobs(tree):
+        for _, jobs in _open_jobs(tree, finished):
             for folder, attempt, job in jobs:
                 if not job or job.ending:
                     # The attempt stays open for the next workflow, which decides on a retry.

@@ -268,10 +268,10 @@ def layout_quantities(layout: Layout, shape: Shape) -> dict[str, float]:
     }
 
 
-def _columns(records: Sequence[dict[str, float]], index: Any = slice(None)) -> dict[str, Values]:
+def _columns(records: Sequence[dict[str, float]], index: Values) -> dict[str, Values]:
     table = np.array([tuple(record.values()) for record in records], float).T
     return {
-        name: float(row[0]) if (row == row[0]).all() else row[index].copy()
+        name: float(row[0]) if (row == row[0]).all() else row[index]
         for name, row in zip(records[0], table, strict=True)
     }
 
@@ -285,7 +285,11 @@ def as_arrays(runs: Sequence[Run], system: System | None = None) -> Runs:
     examples = [runs[first] for first in np.unique(index, return_index=True)[1]]
     models = [_model_quantities(run.shape, run.seq_len, run.decoder_seq_len, run.dtype) for run in examples]
     habits = {trainer: habits_of(trainer, system) for trainer in {run.trainer for run in examples}}
-    layouts = _columns([layout_quantities(run.layout, run.shape) for run in runs])
+    # They share their layouts too.
+    places: dict[tuple[int, int], int] = {}
+    of_layout = np.array([places.setdefault((id(run.layout), id(run.shape)), len(places)) for run in runs])
+    distinct = (runs[first] for first in np.unique(of_layout, return_index=True)[1].tolist())
+    layouts = _columns([layout_quantities(run.layout, run.shape) for run in distinct], of_layout)
     pipelines = np.stack(np.broadcast_arrays(index, layouts["pp"], layouts["virtual"])).astype(int)
     # One number for each pipeline, since sorting whole columns is slow.
     codes = np.ravel_multi_index(tuple(pipelines), tuple(pipelines.max(1) + 1))

@@ -175,7 +175,13 @@ def contest_of(run: Run | Mapping[str, Any], is_labelled: bool = True) -> tuple[
         sizes = run.layout.global_batch_size, run.layout.gpus
         return _contest_of_run(run.shape, is_labelled, *_workload_of(run), *sizes)
     names = CONTEST if is_labelled else _CONTEST_WITHOUT_LABELS
-    return tuple((run.get(name) or None) if name in _MAY_BE_EMPTY else run.get(name) for name in names)
+    return _contest_of_values(names, *map(run.get, names))
+
+
+@functools.lru_cache(maxsize=4096)
+def _contest_of_values(names: tuple[str, ...], *values: Any) -> tuple[Any, ...]:
+    pairs = zip(names, values, strict=True)
+    return tuple((value or None) if name in _MAY_BE_EMPTY else value for name, value in pairs)
 
 
 @functools.lru_cache(maxsize=4096)

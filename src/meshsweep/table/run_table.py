@@ -1,6 +1,5 @@
 """Reading a run table that a user hands us."""
 
-import itertools
 import math
 import typing
 from collections.abc import Sequence
@@ -65,7 +64,7 @@ def checked_run_table(sheet: Sheet, ignoring_results: bool) -> Sheet:
 def _check_column(sheet: Sheet, name: str) -> None:
     if name not in (*_CHOICES, *_COUNTS, *_RATES, "trainer", "constants", "format_version"):
         return
-    for value in set(map(dict.get, sheet.rows, itertools.repeat(name))) - {None}:
+    for value in sheet.values.get(name, set()) - {None}:
         clean, problem = value, ""
         if name == "format_version" and isinstance(value, int) and value > FORMAT_VERSION:
             raise InputError(f"{sheet.path}: format {value} is from a newer meshsweep; upgrade to read it")

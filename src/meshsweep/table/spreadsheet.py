@@ -46,6 +46,7 @@ class Sheet:
     rows: list[Row]  # without their empty cells
     lines: list[int]
     problems: dict[int, str] = field(default_factory=dict)  # by index; such a row keeps its bad cell as text
+    values: dict[str, set[Any]] = field(default_factory=dict)  # those that each column had when it was read
 
     def error(self, index: int, problem: object) -> InputError:
         return InputError(f"{self.path}: line {self.lines[index]}: {problem}")
@@ -75,6 +76,10 @@ def read_csv_text(path: Path) -> str:
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def _has_text(cells: Iterable[str]) -> bool:
+    return any(map(str.strip, cells))
 
 
 def find_header(text: str, known: Sequence[str]) -> tuple[int, int, str]:
@@ -109,12 +114,13 @@ def read_sheet(
     reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True, strict=False)
     try:
         header = [unguarded(name.strip()) for name in next(reader)]
-        records = [(skipped + reader.line_num, cells) for cells in reader if "".join(cells).strip() and cells != header]
+        records = [(skipped + reader.line_num, cells) for cells in reader if _has_text(cells) and cells != header]
     except csv.Error as error:
         raise InputError(f"{path}: line {skipped + reader.line_num}: {error}; is a quote left open?") from None
-    is_ours = not skipped and _is_in_our_format(text, len(header))
-    if not is_ours:
-        _refuse_open_quotes(path, text, delimiter, [skipped + 1, *(line for line, _ in records)], len(header))
+    last_lines = [skipped + 1, *(line for line, _ in records)]
+    spans = [(start, end) for start, end in itertools.pairwise(last_lines) if end > start + 1]
+    if spans and '"' in text and (skipped or not _is_in_our_format(text, len(header))):
+        _refuse_open_quotes(path, text, delimiter, spans, len(header))
     names = _column_names(path, header, types)
     records = _without_totals(path, records, [types.get(name, str) for name in names])
     problems = {}
@@ -122,7 +128,7 @@ def read_sheet(
     is_regular = len(records) > 1 and all(len(cells) >= width for _, cells in records[:-1])
     for index, (_, cells) in enumerate(records):
         is_cut = index == len(records) - 1 and len(cells) < width and (is_regular or not text.endswith(("\n", "\r")))
-        if is_cut or "".join(cells[len(names) :]).strip():
+        if is_cut or _has_text(cells[len(names) :]):
             problems[index] = f"it has {len(cells)} cells, but the header has {len(names)}"
         cells += [""] * (len(names) - len(cells))
     sheet = _typed_sheet(path, names, records, types, passed_on, "," if delimiter == ";" else ".")
@@ -143,7 +149,7 @@ def sheet_of_frame(
     values = frame.astype(object).where(frame.notna(), None).to_numpy().tolist()
     records = [(line, [*map(format_cell, row)]) for line, row in enumerate(values, 2)]
     if not keeps_every_row:
-        filled = [record for record in records if "".join(record[1]).strip() and record[1] != header]
+        filled = [record for record in records if _has_text(record[1]) and record[1] != header]
         records = _without_totals(label, filled, [types.get(name, str) for name in names])
     return _typed_sheet(label, names, records, types, passed_on, ".")
 
@@ -170,25 +176,30 @@ def _typed_sheet(
     usual_mark: str,
 ) -> Sheet:
     """`usual_mark` is the decimal mark to assume where no number shows it."""
-    sheet = Sheet(path, [name for name in names if name], [{} for _ in records], [line for line, _ in records])
+    sheet = Sheet(path, [name for name in names if name], [], [line for line, _ in records])
     by_column = dict(zip(names, zip(*(cells for _, cells in records), strict=False), strict=False))
     mark = _decimal_mark([cells for name, cells in by_column.items() if types.get(name) in (int, float)])
     is_guess, mark = not mark, mark or usual_mark
-    for name, column in by_column.items():
+    typed = {}
+    for name in (name for name in by_column if name):
         convert = _converter(types.get(name, str), mark, is_guess and "tok" not in name)
         if name in passed_on and types[name] is not str:
-            _fill(sheet, name, column, functools.partial(_in_our_format, convert, _converter(types[name], ".", False)))
-        elif name:
-            _fill(sheet, name, column, convert)
+            convert = functools.partial(_in_our_format, convert, _converter(types[name], ".", False))
+        values = _values_by_cell(sheet, name, by_column[name], convert)
+        sheet.values[name] = set(values.values())
+        if sheet.values[name] != {None}:
+            typed[name] = map(values.__getitem__, by_column[name])
+    sheet.rows = [dict(zip(typed, row, strict=False)) for *row, _ in zip(*typed.values(), records, strict=True)]
+    for name in (name for name in typed if None in sheet.values[name]):
+        for row in (row for row in sheet.rows if row[name] is None):
+            del row[name]
     return sheet
 
 
 def _is_in_our_format(text: str, width: int) -> bool:
     """Whether it is strict CSV with full rows. A cell may then hold any text, even such as looks like rows."""
     try:
-        return '"' not in text or all(
-            len(cells) == width for cells in csv.reader(io.StringIO(text, newline=""), strict=True)
-        )
+        return all(len(cells) == width for cells in csv.reader(io.StringIO(text, newline=""), strict=True))
     except csv.Error:
         return False
 
@@ -210,10 +221,9 @@ def _as_no_number(cell: str, error: ValueError) -> str:
     return f"{cell.strip()} (unclear)" if isinstance(error, _UnclearNumber) else unguarded(cell)
 
 
-def _refuse_open_quotes(path: Path, text: str, delimiter: str, last_lines: Sequence[int], width: int) -> None:
-    """A quote that is never closed takes the next rows into its cell. `last_lines` has the end of each record."""
-    spans = [(start, end) for start, end in itertools.pairwise(last_lines) if end > start + 1] if '"' in text else []
-    lines = io.StringIO(text, newline=None).readlines() if spans else []
+def _refuse_open_quotes(path: Path, text: str, delimiter: str, spans: Sequence[tuple[int, int]], width: int) -> None:
+    """A quote that is never closed takes the next rows into its cell. `spans` are the records of several lines."""
+    lines = io.StringIO(text, newline=None).readlines()
     for start, end in spans:
         reader = csv.reader(lines[start:end], delimiter=delimiter, skipinitialspace=True)
         first = start + 1
@@ -257,19 +267,18 @@ def _is_a_total(cells: Sequence[str], others: Sequence[Sequence[str]], kinds: Se
     return kinds[place] is not str or any(is_gap) or (len(others) > 1 and bool(counts) and all(are_sums))
 
 
-def _fill(sheet: Sheet, name: str, cells: Sequence[str], convert: Callable[[str], Any]) -> None:
+def _values_by_cell(sheet: Sheet, name: str, cells: Sequence[str], convert: Callable[[str], Any]) -> dict[str, Any]:
+    """Each distinct cell is converted once. A bad one stays text, and is noted among the sheet's problems."""
     values, bad = {}, {}
     for cell in set(cells):
         try:
             values[cell] = convert(cell.strip())
         except ValueError as error:
             values[cell], bad[cell] = _as_no_number(cell, error), f"{name}: expected {error}, not {cell[:40]!r}"
-    for row, value in zip(sheet.rows, map(values.__getitem__, cells), strict=True):
-        if value is not None:
-            row[name] = value
     for index, cell in enumerate(cells) if bad else ():
         if cell in bad:
             sheet.problems.setdefault(index, bad[cell])
+    return values
 
 
 def _decimal_mark(columns: Sequence[Sequence[str]]) -> str:
