@@ -1,5 +1,6 @@
 """The `meshsweep` command. Each command imports what it needs, so that `--help` is quick."""
 
+import atexit
 import gc
 import io
 import os
@@ -45,6 +46,7 @@ def _options(
 def main() -> None:
     # Large tables are millions of objects without cycles, which the collector would walk again and again.
     gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Tables are UTF-8, whatever the locale.
         sys.stdout.reconfigure(encoding="utf-8")

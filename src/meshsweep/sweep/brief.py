@@ -1,6 +1,8 @@
 """Snakemake's command line with meshsweep's own output. `meshsweep run` and run.sh start this module."""
 
+import atexit
 import contextlib
+import gc
 import io
 import sys
 
@@ -35,6 +37,8 @@ def _run() -> bool:
 
 
 def main() -> None:
+    # Collecting garbage at the exit would only delay it.
+    atexit.register(gc.freeze)
     sys.argv[0] = "snakemake"
     if FULL_OUTPUT in sys.argv:
         sys.argv[:] = [word for word in sys.argv if word != FULL_OUTPUT]
