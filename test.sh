@@ -9,4 +9,6 @@ case ${1:-} in
   *) set -- -m "not thorough" "$@" ;;
 esac
 # Some tests time real jobs, which more processes than cores would disturb.
+# Both cores are then busy, so the further threads of NumPy and torch would only spin.
+export OMP_NUM_THREADS=1
 exec python -m pytest --numprocesses 2 --dist loadgroup "$@"

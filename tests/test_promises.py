@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import pytest
 import surface
-from support import ROOT, rows_in, scripted
+from support import ROOT, rows_in, scripted, thorough
 
 from meshsweep.launch.resolved import settle
 from meshsweep.launch.tasks import Tasks
@@ -115,7 +115,7 @@ def starts_in(results):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("has_file_times", [True, False], ids=["in place", "copied"])
+@pytest.mark.parametrize("has_file_times", [True, thorough(False)], ids=["in place", "copied"])
 def test_an_upgrade_measures_nothing_and_keeps_every_value(stored, has_file_times):
     if not has_file_times:
         for index, path in enumerate(sorted(stored.results.rglob("*"))):

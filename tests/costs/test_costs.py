@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from memory_cases import cases, errors_on_real_ranks, tracked
 from ranks import on_ranks
-from support import wait_for
+from support import thorough, wait_for
 from training import make_run
 
 from meshsweep.costs.model import CostModel
@@ -131,9 +131,9 @@ def test_a_grid_that_is_killed_resumes_and_stops_at_the_frontier(project):
     [
         ("llama", {"tp": 2, "dp": 2, "zero_stage": 1}),
         ("llama-tied", {"dp": 2, "zero_stage": 3}),
-        ("llama", {"pp": 2, "dp": 2, "zero_stage": 2}),
-        ("gpt", {"cp": 4, "cp_mode": "hybrid", "micro_batch_size": 2}),
-        ("vit", {"pp": 2, "pp_schedule": "gpipe"}),
+        thorough("llama", {"pp": 2, "dp": 2, "zero_stage": 2}),
+        thorough("gpt", {"cp": 4, "cp_mode": "hybrid", "micro_batch_size": 2}),
+        thorough("vit", {"pp": 2, "pp_schedule": "gpipe"}),
         ("deepseek", {"dp": 4, "ep": 2, "zero_stage": 1, "fp8": "rowwise", "micro_batch_size": 2}),
     ],
     ids=str,
@@ -157,6 +157,7 @@ def test_a_dry_run_equals_a_real_one(project, name, layout):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_memory_model_agrees_with_dry_runs_of_large_models(project):
     layouts = {
         "llama-8B": Layout(dp=8, tp=2, zero_stage=1, batch_accumulation_per_replica=8),

@@ -121,6 +121,7 @@ def test_a_full_disk_stops_submissions_and_spoils_no_row(project, small_disk, pr
     assert "disk_full" in (project.folders()[0] / "attempts/1/attempt.json").read_text()
 
 
+@pytest.mark.thorough
 def test_a_small_chaos_benchmark_leaves_every_row_true(project):
     require(not missing_programs() and os.geteuid() == 0, "it needs SLURM, and root for a disk that can be filled")
     done = project.call(sys.executable, ROOT / "benchmarks/chaos.py", "--runs", 60, "--pause-s", 4, "--faults", 7)

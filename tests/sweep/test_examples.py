@@ -6,7 +6,7 @@ import importlib.util
 import re
 
 import pytest
-from support import ROOT, require
+from support import ROOT, require, thorough
 
 from meshsweep.spec.tables.csv_files import read_own_csv
 
@@ -19,13 +19,13 @@ def run_example(project, name, *settings):
     return (project.results / "report.html").read_text()
 
 
-def test_the_longest_sequence_grows_with_cp(project):
-    assert "Largest that fits" in run_example(project, "longest-sequence")
-    one, two, four = (
-        row["largest_that_fits"]
-        for row in read_own_csv(project.results / "longest/longest.csv", {"largest_that_fits": int})
-    )
-    assert one < two < four
+@pytest.mark.parametrize("degrees", [[1, 2], thorough([1, 2, 4])], ids=str)
+def test_the_longest_sequence_grows_with_cp(project, degrees):
+    page = run_example(project, "longest-sequence", f"experiments={{longest: {{cp: {degrees}}}}}")
+    assert "Largest that fits" in page
+    rows = read_own_csv(project.results / "longest/longest.csv", {"largest_that_fits": int})
+    lengths = [row["largest_that_fits"] for row in rows]
+    assert len(lengths) == len(degrees) and lengths == sorted(set(lengths))
 
 
 @pytest.mark.thorough
@@ -58,6 +58,7 @@ def test_layer_costs(project):
     assert {row["status"] for row in points} <= {"completed", "oom", "skipped"}
 
 
+@pytest.mark.thorough
 def test_what_if(project):
     assert "Predictions, not measurements" in run_example(project, "what-if")
     rows = read_own_csv(project.results / "studies/links/best.csv", {"days_to_train": float})
@@ -78,6 +79,7 @@ def test_nersc_s_study_on_a_coarse_grid(project):
     assert "for vit_era5 on nersc-b200: batch 4,096" in page
 
 
+@pytest.mark.thorough
 def test_experts(project):
     packed = re.search(r"H4sI[\w+/=]+", run_example(project, "experts"))[0]
     assert b"expert_imbalance" in gzip.decompress(base64.b64decode(packed))

@@ -120,11 +120,12 @@ def test_dp_tp_pp_and_cp_together():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
         ("llama", {"tp": 2, "dp": 2, "zero_stage": 3, "recompute": "full", "fused_loss": True}),
-        thorough("gpt", {"cp": 2, "pp": 2, "recompute": "selective"}),
+        ("gpt", {"cp": 2, "pp": 2, "recompute": "selective"}),
     ],
     ids=str,
 )

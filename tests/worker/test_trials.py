@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from support import native
+from support import native, thorough
 from training import make_run
 
 from meshsweep.spec.job import Job, Placement, Training
@@ -35,9 +35,9 @@ def trial(project, run, **system):
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
-        ("llama", {"tp": 2, "dp": 2, "zero_stage": 1, "tp_overlap": True, "dtype": "fp16"}),
+        thorough("llama", {"tp": 2, "dp": 2, "zero_stage": 1, "tp_overlap": True, "dtype": "fp16"}),
         ("llama-tied", {"pp": 2, "dp": 2, "zero_stage": 3, "pp_schedule": "zero_bubble"}),
-        ("gpt", {"cp": 4, "cp_mode": "hybrid", "ulysses_degree": 2, "zero_stage": 2, "micro_batch_size": 4}),
+        thorough("gpt", {"cp": 4, "cp_mode": "hybrid", "ulysses_degree": 2, "zero_stage": 2, "micro_batch_size": 4}),
         ("mixtral", {"tp": 2, "cp": 2, "cp_mode": "ring", "ep": 2, "expert_tp": 2, "micro_batch_size": 4}),
     ],
     ids=str,
