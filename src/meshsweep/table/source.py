@@ -3,15 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+import pandas as pd
 
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.tables.columns import COLUMNS, RESULT
 from meshsweep.table.run_table import checked_run_table, fill_in, read_run_table, runs_of
 from meshsweep.table.spreadsheet import Sheet, sheet_of_frame
-
-if TYPE_CHECKING:
-    import pandas as pd
 
 Warn = Callable[[str], None]
 
@@ -21,7 +19,7 @@ class Source:
     """A run table in a file, or in a DataFrame. The path then only names it in messages."""
 
     path: Path
-    frame: "pd.DataFrame | None" = None
+    frame: pd.DataFrame | None = None
     keeps_every_row: bool = False  # even a frame's blank ones, so that results go back to the caller by position
 
     @property
