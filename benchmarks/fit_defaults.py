@@ -17,8 +17,9 @@ from meshsweep.predict.figures import Adjustable, Figure, habit_figures
 from meshsweep.predict.habits import ANY_TRAINER
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.prediction import machine_for
+from meshsweep.predict.robust_fit import RobustFit
 from meshsweep.predict.runs import as_arrays
-from meshsweep.predict.time_fit import least_squares, log_time_model, time_figures
+from meshsweep.predict.time_fit import log_time_model, time_figures
 from meshsweep.spec.settings.system import load_system
 
 TABLES = ("dense", "moe", "llm-foundry-h100", "playbook-h100", "simumax-b200", "selene-a100")
@@ -135,12 +136,12 @@ def fit(runs):
     owners, figures, applies = zip(*groups, strict=True)
     model, log_time = Adjustable(arrays, machine, figures, applies), log_time_model(arrays, machine)
     measured = np.log([step_time_of(run.run, run.row) for run in runs])
-    steps, _ = least_squares(
+    steps, _ = RobustFit(
         figures,
         lambda steps: model.evaluate(log_time, steps[None])[0] - measured,
         lambda steps: model.slopes(log_time, steps)[1],
         weights,
-    )
+    ).solve(tolerance=1e-3)
     tuning = {owner: dict(STARTS.tuning.get(owner, {})) for owner in (ANY_GENERATION, *STARTS.tuning)}
     found = Defaults(tuning, {trainer: dict(values) for trainer, values in STARTS.habits.items()})
     for owner, figure, step in zip(owners, figures, steps, strict=True):
@@ -149,6 +150,8 @@ def fit(runs):
         for values in moved if abs(step) > 0.02 else ():
             value = figure._replace(start=values.get(figure.name, figure.start)).value(step)
             values[figure.name] = float(f"{np.clip(value, figure.low, figure.high):.3g}")
+    for name in STARTS.tuning:
+        tuning[name] = {key: value for key, value in tuning[name].items() if value != tuning[ANY_GENERATION].get(key)}
     return found
 
 

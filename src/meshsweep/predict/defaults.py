@@ -12,7 +12,7 @@ ANY_GENERATION = "any"
 
 
 class Defaults(NamedTuple):
-    tuning: dict[str, dict[str, float]]  # by generation
+    tuning: dict[str, dict[str, float]]  # by generation, where it differs from `ANY_GENERATION`
     habits: dict[str, dict[str, float]]  # by trainer
 
 

@@ -1,5 +1,6 @@
 """The figures that a fit may move, and the model at many of their values in one evaluation."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -121,5 +122,17 @@ class Adjustable:
             -1 if each.value(step + nudge) > each.high else 1 for each, step in zip(self.figures, steps, strict=True)
         ]
         nudges = nudge * np.array(signs, float)
-        found = self.evaluate(model, np.vstack([steps, steps + np.diag(nudges)]))
-        return found[0], (found[1:] - found[0]).T / nudges
+        moves = np.zeros((max(self._turns, default=-1) + 2, len(steps)))
+        moves[self._turns + 1, np.arange(len(steps))] = nudges
+        found = self.evaluate(model, steps + moves)
+        return found[0], (found[self._turns + 1] - found[0]).T * np.array(self.applies).T / nudges
+
+    @functools.cached_property
+    def _turns(self) -> Values:
+        """For each figure, the evaluation in which it is nudged. Figures that apply to different runs share one."""
+        taken: list[Values] = []
+        turns = []
+        for applies in self.applies:
+            turns.append(next((turn for turn, runs in enumerate(taken) if not (runs & applies).any()), len(taken)))
+            taken[turns[-1] : turns[-1] + 1] = [applies | taken[turns[-1]] if turns[-1] < len(taken) else applies]
+        return np.array(turns, int)

@@ -7,7 +7,7 @@ from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.figures import with_habits
 from meshsweep.predict.habits import given_habits, habits_of, is_known
 from meshsweep.predict.memory_fit import MemoryFit, fit_memory
-from meshsweep.predict.time_fit import fit_time
+from meshsweep.predict.time_fit import TimeFit, fit_time
 from meshsweep.spec.models.stages import SPLITTERS, StageSplit
 from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.system import System
@@ -37,15 +37,22 @@ def _other_splits(system: System, trainer: str, runs: Sequence[Run]) -> list[Sta
 
 
 class SystemFit(NamedTuple):
-    system: System
     memory: MemoryFit
-    score: float  # a log-likelihood
+    time: TimeFit
+
+    @property
+    def system(self) -> System:
+        return self.time.system
+
+    @property
+    def score(self) -> float:
+        """A log-likelihood."""
+        return self.memory.score + self.time.score
 
 
-def _fitted(system: System, evidence: Evidence) -> SystemFit:
+def _fitted(system: System, evidence: Evidence, like: TimeFit | None = None) -> SystemFit:
     memory = fit_memory(system, evidence)
-    fitted, score = fit_time(memory.system, evidence)
-    return SystemFit(fitted, memory, memory.score + score)
+    return SystemFit(memory, fit_time(memory.system, evidence, like=like))
 
 
 def fit_system(system: System, evidence: Evidence) -> SystemFit:
@@ -54,6 +61,6 @@ def fit_system(system: System, evidence: Evidence) -> SystemFit:
         least_score, start = best.score + _SPLIT_MARGINS[is_known(trainer)], system
         for split in _other_splits(start, trainer, runs):
             other = with_habits(start, trainer, stage_split=split)
-            if (found := _fitted(other, evidence)).score > least_score:
+            if (found := _fitted(other, evidence, best.time)).score > least_score:
                 best, least_score, system = found, found.score, other
     return best

@@ -43,7 +43,10 @@ def is_cpu(system: System) -> bool:
 
 def tuning_of(system: System) -> Tuning:
     given = system.tuning.model_dump(exclude_unset=True)
-    defaults = _CPU_TUNING if is_cpu(system) else fitted_defaults().tuning.get(system.generation or ANY_GENERATION, {})
+    fitted = fitted_defaults().tuning
+    defaults = (
+        _CPU_TUNING if is_cpu(system) else fitted.get(ANY_GENERATION, {}) | fitted.get(system.generation or "", {})
+    )
     return Tuning(**defaults | given)
 
 

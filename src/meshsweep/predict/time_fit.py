@@ -1,15 +1,12 @@
 """Fitting a system's tuning, and its trainers' habits of speed, to measured times."""
 
-import functools
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
 import scipy
-from threadpoolctl import ThreadpoolController
 
 from meshsweep.predict.evidence import RING_PASSES, Evidence
 from meshsweep.predict.figures import Adjustable, Figure, Model, habit_figures, with_figures
@@ -17,6 +14,7 @@ from meshsweep.predict.machine import Machine, is_cpu, missing_for_time, tuning_
 from meshsweep.predict.memory import peak_bytes, used_bytes
 from meshsweep.predict.network import group
 from meshsweep.predict.prediction import machine_for
+from meshsweep.predict.robust_fit import RobustFit
 from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.predict.step_time import COMPUTE_TERMS, step_terms
 from meshsweep.spec.models.operations import Values
@@ -49,25 +47,23 @@ LEEWAY = {
     "flash2_efficiency": 0.2,
     "fp8_efficiency": 0.15,
     "fine_fp8_efficiency": 0.15,
-    "expert_efficiency": 0.25,
-    "expert_half_rows": 1.0,
-    "permute_passes": 0.7,
-    "all_to_all_efficiency": 0.5,
-    "expert_imbalance": 0.7,
-    "host_expert_us": 0.8,
+    # These are held closer. Runs with experts also differ in kernels that no column describes, and would mislead them.
+    "expert_efficiency": 0.1,
+    "expert_half_rows": 0.4,
+    "permute_passes": 0.3,
+    "all_to_all_efficiency": 0.2,
+    "expert_imbalance": 0.3,
+    "host_expert_us": 0.3,
 }
 _SHARES = ("matmul_efficiency", "attention_efficiency", "overlap_efficiency")
-# Errors beyond this are outliers, and pull ever less.
-TYPICAL_ERROR = 0.05
-_LEAST_ERROR, _ENOUGH_RUNS = 0.02, 6
 _NETWORK_RUNS = 10
-_MOST_STEPS = 6
 _WAITING_POWER, _MANY_RUNS = 3, 20
 
 
 class TimeFit(NamedTuple):
     system: System
     score: float = 0.0  # a log-likelihood
+    steps: Mapping[Figure, float] | None = None
 
 
 def _network_errors(rows: Sequence[Row], machine: Machine, node_gpus: Values) -> Values:
@@ -107,45 +103,6 @@ def time_figures(system: System, trainers: Sequence[str], is_described: bool) ->
     return figures + habit_figures(system, trainers, of_memory=False)
 
 
-@functools.cache
-def _blas() -> ThreadpoolController:
-    """On matrices as small as a fit's, further threads only spin, on every core of a login node."""
-    importlib.import_module("scipy.linalg")  # SciPy brings a BLAS of its own, which must be loaded to be found.
-    return ThreadpoolController()
-
-
-def least_squares(
-    figures: Sequence[Figure], errors: Callable[[Values], Values], slopes: Callable[[Values], Values], weights: Values
-) -> tuple[Values, float]:
-    """The steps that fit best under Cauchy's loss and a pull towards the start, and their log-likelihood."""
-    ends = np.clip([(each.step_to(each.low), each.step_to(each.high)) for each in figures], -_MOST_STEPS, _MOST_STEPS)
-    latest: dict[str, Values] = {}
-
-    def residuals(steps: Values, typical: float, pull: float) -> Values:
-        latest["errors"] = found = errors(steps) / typical + 1e-9
-        return np.concatenate([steps * pull, weights * typical * np.sign(found) * np.sqrt(np.log1p(found**2))])
-
-    def jacobian(steps: Values, typical: float, pull: float) -> Values:
-        found = latest["errors"]
-        softening = weights * np.abs(found) / (1 + found**2) / np.sqrt(np.log1p(found**2))
-        return np.vstack([pull * np.eye(len(steps)), softening[:, None] * slopes(steps)])
-
-    def solved(start: Values, typical: float, pull: float, tolerance: float) -> Values:
-        bounds = (ends[:, 0] - 1e-3, ends[:, 1] + 1e-3)
-        with _blas().limit(limits=1):
-            return scipy.optimize.least_squares(
-                residuals, start, jacobian, bounds=bounds, args=(typical, pull), max_nfev=30, ftol=tolerance
-            ).x
-
-    # From far away every run would look like an outlier, so the first pass is lenient.
-    steps = solved(np.zeros(len(figures)), 10 * TYPICAL_ERROR, TYPICAL_ERROR, 1e-2)
-    # Where even that leaves large errors, each run says less. A few runs can be met by chance.
-    left = np.abs(errors(steps))
-    typical = max(float(np.quantile(left, 0.4)), _LEAST_ERROR if len(left) >= _ENOUGH_RUNS else TYPICAL_ERROR)
-    steps = solved(steps, typical, typical, 1e-3)
-    return steps, -float((residuals(steps, TYPICAL_ERROR, TYPICAL_ERROR) ** 2).sum()) / 2 / TYPICAL_ERROR**2
-
-
 def _error_scales(runs: Runs, machine: Machine, log_times: Values) -> Values:
     """A run that mostly waited is far noisier than one that mostly computed, and is never the one to choose.
 
@@ -156,8 +113,11 @@ def _error_scales(runs: Runs, machine: Machine, log_times: Values) -> Values:
     return np.maximum(np.quantile(busy, 0.8) / busy, 1) ** (_WAITING_POWER * min(len(runs) / _MANY_RUNS, 1))
 
 
-def fit_time(system: System, evidence: Evidence, learns_habits: bool = True) -> TimeFit:
-    """On the logarithm of the time. What the evidence says nothing about stays where it is."""
+def fit_time(system: System, evidence: Evidence, learns_habits: bool = True, like: TimeFit | None = None) -> TimeFit:
+    """On the logarithm of the time. What the evidence says nothing about stays where it is.
+
+    `like` is a fit of nearly the same system to the same evidence, from which this one starts.
+    """
     timed, network = [*evidence.times_s, *evidence.trial_times_s], evidence.network
     runs = [run for run, _ in timed]
     if not (runs or network):
@@ -196,5 +156,6 @@ def fit_time(system: System, evidence: Evidence, learns_habits: bool = True) -> 
         return np.vstack(of_runs + of_network)
 
     weights = np.repeat([1.0, min(1.0, _NETWORK_RUNS / max(len(network), 1)) ** 0.5], [len(runs), len(network)])
-    steps, score = least_squares(figures, errors, slopes, weights)
-    return TimeFit(with_figures(system, figures, steps), score)
+    start = np.array([like.steps.get(each, 0.0) for each in figures]) if like and like.steps else None
+    steps, score = RobustFit(figures, errors, slopes, weights).solve(start)
+    return TimeFit(with_figures(system, figures, steps), score, dict(zip(figures, steps, strict=True)))

@@ -65,7 +65,8 @@ class _Described:
 class Belief:
     def __init__(self, system: System, evidence: Evidence) -> None:
         self._is_described = not missing_for_time(system, evidence.times_s[0][0].dtype if evidence.times_s else "bf16")
-        self.system, self._memory, _ = fit_system(system, evidence)
+        fitted = fit_system(system, evidence)
+        self.system, self._memory = fitted.system, fitted.memory
         self._cells: dict[object, int] = {}
         self._figures: list[Figure] = []
         # The fastest per GPU say most about other fast runs.
