@@ -30,6 +30,13 @@ def speed(folder):
         show("  peer: plan and predict, of tp, pp, ep and the micro-batch alone", f"{peer_s:.2f} s")
 
 
+def fine_tuning():
+    for model, gpus, system, bits in (("llama-70B", 8, "h100-sxm", 16), ("llama-8B", 1, "rtx-4090", 4)):
+        sizes = "--gpus", gpus, "--seq-len", 4096, "--global-batch-size", 32, "--lora-rank", 16
+        wall_s = run("meshsweep", "best", model, "--system", system, *sizes, "--axis", f"frozen_bits={bits}")[0]
+        under(f"best {model} on {gpus} x {system}, LoRA over {bits}-bit weights", wall_s, 3, "s")
+
+
 def ranks():
     """Of each workload's fastest published run, at its precision. The defaults were fitted on these tables."""
     cells = {}
@@ -70,4 +77,5 @@ def ranks():
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         speed(Path(scratch))
+    fine_tuning()
     ranks()

@@ -40,6 +40,10 @@ def by_model(runs, is_fitted):
     return rows
 
 
+def on_defaults(table):
+    return [each.row | predict_rows([each.run], each.system)[0] for each in published_runs(table)]
+
+
 def by_share(runs, parts, unseen):
     order = np.random.default_rng(0).permutation(len(runs))
     cut = len(runs) // parts
@@ -167,8 +171,23 @@ def a100():
     at_most("selene: mean error, each model left out (Calculon: 3.65%)", errors(rows).mean(), 0.0365)
 
 
+def fine_tuning():
+    """The defaults saw none of these sites."""
+    rows = on_defaults("fms-fine-tuning")
+    memory = ("peak_memory_gib", "predicted_memory_gib")
+    at_least("fms: fits or not, right", right(rows), 0.93)
+    at_most("fms: completed runs called out of memory", refused(rows), 0.03)
+    at_most("fms: median error of the peak", np.median(errors(rows, *memory)), 0.07)
+    show("  without a fused loss", f"{np.median(errors([r for r in rows if not r['fused_loss']], *memory)):.2%}")
+    at_most("fms: median error of the time", np.median(errors(rows)), 0.15)
+    for table in ("prime-rl", "nvidia-lora"):
+        rows = on_defaults(table)
+        at_most(f"{table}: completed runs called out of memory", refused(rows), 0.05)
+        at_most(f"{table}: median error of the time", np.median(errors(rows)), 0.18)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (playbook, blind, foundry, dense, moe, simumax, a100)}
+    parts = {part.__name__: part for part in (playbook, blind, foundry, dense, moe, simumax, a100, fine_tuning)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     for name in parser.parse_args().parts or parts:

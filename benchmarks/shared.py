@@ -32,11 +32,15 @@ def data(name):
     return folder / name
 
 
+def table_file(name):
+    folder = next((each for each in ("published", "sites") if (data(each) / f"{name}.csv").exists()), "runs")
+    return data(f"{folder}/{name}.csv")
+
+
 def measured_runs(name):
     from meshsweep.table.run_table import read_run_table, runs_of
 
-    folder = "published" if (data("published") / f"{name}.csv").exists() else "runs"
-    sheet = read_run_table(data(f"{folder}/{name}.csv"))
+    sheet = read_run_table(table_file(name))
     return list(zip(runs_of(sheet), sheet.rows, strict=True))
 
 
@@ -60,12 +64,12 @@ class Published(NamedTuple):
 def published_runs(*names):
     from meshsweep.spec.settings.system import load_system
 
-    system_of = functools.cache(
-        lambda name: load_system(f"{name}.yaml" if (folder / f"{name}.yaml").exists() else name, folder)
-    )
-    folder = data("published")
+    @functools.cache
+    def system_of(name, folder):
+        return load_system(f"{name}.yaml" if (folder / f"{name}.yaml").exists() else name, folder)
+
     return [
-        Published(run, row, system_of(row.get("system") or TABLE_SYSTEMS[name]), name)
+        Published(run, row, system_of(row.get("system") or TABLE_SYSTEMS[name], table_file(name).parent), name)
         for name in names
         for run, row in measured_runs(name)
     ]

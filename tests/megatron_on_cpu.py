@@ -50,6 +50,8 @@ from megatron.core.transformer.utils import is_layer_window_attention  # noqa: E
 from megatron.training import argument_utils, arguments, vocab_utils  # noqa: E402
 from megatron.training.models.gpt import GPTModelBuilder  # noqa: E402
 
+START = str(Path(__file__).parents[1] / "src/meshsweep/trainers/megatron/templates/start.py")
+
 
 def configure(case):
     """What `pretrain_gpt.py` and `pretrain` do before they touch a GPU."""
@@ -180,6 +182,15 @@ def build(args, config):
     return {"parameters": parameters, "stages": [stages[index] for index in sorted(stages)], "windows": windows}
 
 
+def mock_documents():
+    """Their lengths, under the script that starts Megatron."""
+    from megatron.core.datasets.gpt_dataset import MockGPTLowLevelDataset
+
+    runpy.run_path(START)["set_constants"]()
+    documents = MockGPTLowLevelDataset(SimpleNamespace(vocab_size=100, eod=0))
+    return sorted({len(documents[index]) for index in range(50)})
+
+
 def result_of(case):
     log, result = io.StringIO(), {}
     with mock.patch.dict(os.environ, case["env"], clear=True), contextlib.redirect_stdout(log):
@@ -187,6 +198,8 @@ def result_of(case):
             args, config = configure(case)
             result = {"reduces_in_fp32": config.ddp.grad_reduce_in_fp32, "tokenizer": args.tokenizer_type}
             result["recomputed"] = config.model.transformer.recompute_modules
+            if args.dataloader_inter_document_masking:
+                result["mock_documents"] = mock_documents()
             result |= build(args, config) if case["builds"] else {}
             if "reference" in case:
                 attention = multi_latent_attention.MLASelfAttention
@@ -207,6 +220,11 @@ def stand_in_for_the_gpu():
     torch.cuda.current_stream, torch.cuda.stream = mock.Mock(), lambda _: contextlib.nullcontext()
     torch.Tensor.record_stream = lambda *_: None
     multi_latent_attention.QuantizedTensor = ()
+    # The precision-aware optimizer looks for these arguments of Transformer Engine's.
+    adam = SimpleNamespace(
+        FusedAdam=lambda master_weights, master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: None
+    )
+    sys.modules["transformer_engine.pytorch.optimizers"] = adam
     torch.cuda.current_device = lambda: "meta"
     torch.cuda.is_current_stream_capturing = lambda: False
     random.CudaRNGStatesTracker.fork = lambda *_: contextlib.nullcontext()

@@ -2,6 +2,7 @@
 
 import contextlib
 import csv
+import importlib.util
 import io
 import os
 import subprocess
@@ -38,6 +39,16 @@ def wait_for(condition, timeout_s=90):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.1)
     return found
+
+
+def python_without_meshsweep(folder):
+    """An environment with a link to every other package."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "bare"], check=True)
+    (packages,) = (folder / "bare").glob("lib/*/site-packages")
+    for path in Path(importlib.util.find_spec("torch").origin).parents[1].iterdir():
+        if "meshsweep" not in path.name and path.suffix != ".pth":
+            (packages / path.name).symlink_to(path)
+    return str(folder / "bare/bin/python")
 
 
 def rows_in(text):

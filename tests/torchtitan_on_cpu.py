@@ -52,6 +52,7 @@ def pretend_device():
     torch.cpu.memory_stats = lambda device: {"reserved_bytes.all.peak": RESERVED_GIB * 2**30}
     torch.cpu.reset_peak_memory_stats = torch.cpu.empty_cache = lambda: None
     torch.cpu.current_device = lambda: 0
+    torch.Tensor.pin_memory = lambda tensor: tensor
     for name in ("datasets", "datasets.distributed", "torch.utils.tensorboard"):
         sys.modules[name] = MagicMock()
 
@@ -68,6 +69,9 @@ def import_without_triton(*modules):
 
 def note_model(model):
     found["parameters"] = sum(weight.numel() for weight in model.parameters())
+    found["adapters"] = sum(weight.numel() for name, weight in model.named_parameters() if "lora" in name)
+    found["trained"] = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    found["dtypes"] = sorted({str(weight.dtype) for weight in model.parameters()})
     found["classes"] = {name: type(module).__name__ for name, module in model.named_modules()}
     found["weights"] = {name: type(weight.data).__name__ for name, weight in model.named_parameters()}
     if found["depth"] == "build":

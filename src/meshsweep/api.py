@@ -135,6 +135,7 @@ def best(
     axes: Mapping[str, Any] | None = None,
     train_tokens: Size | None = None,
     min_fit_chance: float = LIKELY_TO_FIT,
+    lora_rank: int | None = None,
 ) -> pd.DataFrame:
     """The `n` fastest layouts that are likely to fit, for each system, GPU count, sequence length and batch.
 
@@ -146,7 +147,8 @@ def best(
     sites = [Site.of(given, {}) for given in _as_list(system)]
     named = model if isinstance(model, Mapping) else os.fspath(model)
     sizes = seq_len, global_batch_tokens, global_batch_size
-    question = Question(named, _as_list(gpus), sites, *sizes, trainer, fp8, axes or {}, train_tokens, min_fit_chance)
+    axes = {**(axes or {}), **({"lora_rank": lora_rank} if lora_rank else {})}
+    question = Question(named, _as_list(gpus), sites, *sizes, trainer, fp8, axes, train_tokens, min_fit_chance)
     answers = answering.answer(question, _warn)
     frame = to_frame(*answering.table_of(answers, n))
     frame.attrs["why"] = [" ".join(each.reasons(n)) for each in answers]

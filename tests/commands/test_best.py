@@ -86,6 +86,7 @@ def test_what_is_ranked_is_exported_and_the_sweep_tries_a_riskier_layout_too(pro
 def test_where_only_risky_layouts_fit_it_says_how_to_see_them():
     axes = {"tp": 1, "pp": 1, "cp": 1, "micro_batch_size": 1, "zero_stage": 1, "recompute": "full", "fused_loss": True}
     question = {"gpus": 8, "seq_len": 4096, "global_batch_size": 8, "axes": axes | {"zero_group_size": 8}}
+    question["axes"] |= {"offload": "none", "recompute_layers": 32}
     needed_gib = 79.15 - api.best("llama-8B", system="h100-sxm", **question).predicted_headroom_gib[0]
     question["system"] = {"base": "h100-sxm", "memory_gib": 1.03 * needed_gib}
     with pytest.raises(InputError, match=r"is 90% likely to fit.*add --min-fit-chance 0\.5"):
@@ -170,7 +171,9 @@ def test_when_nothing_fits_it_gives_the_smallest_count_that_does():
     sizes = {"system": "a100-40gb", "seq_len": 2048, "global_batch_size": 64}
     with pytest.raises(InputError, match="smallest count that fits") as caught:
         api.best("llama-8B", gpus=1, **sizes)
-    count = int(re.search(r"(\d+) GPUs$", str(caught.value))[1])
+    count = int(re.search(r"fits is (\d+) GPUs", str(caught.value))[1])
+    assert "trainer: transformers would fit here with offload" in str(caught.value)
+    assert "lora_rank: 16 (trainer: transformers), which changes what is learned" in str(caught.value)
     with pytest.warns(UserWarning, match=f"on {count - 1} x"):
         assert set(api.best("llama-8B", gpus=[count - 1, count], **sizes).gpus) == {count}
 

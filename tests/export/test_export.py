@@ -11,12 +11,11 @@ import subprocess
 import sys
 import tomllib
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import yaml
 from odd_models import fill_in, folder_for
-from support import ROOT, TESTS, require, wait_for
+from support import ROOT, TESTS, python_without_meshsweep, require, wait_for
 from test_nanotron import checkout  # noqa: F401
 from test_torchtitan import QWEN_MOE, write_assets
 
@@ -395,16 +394,6 @@ dist.all_reduce(total)
 sys.stdout.write(f"{os.environ['SLURMD_NODENAME']} summed {total.item()} for {' '.join(sys.argv[1:])}\\n")
 dist.destroy_process_group()
 """
-
-
-def python_without_meshsweep(folder):
-    """An environment with a link to every other package."""
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder / "bare"], check=True)
-    (packages,) = (folder / "bare").glob("lib/*/site-packages")
-    for path in Path(importlib.util.find_spec("torch").origin).parents[1].iterdir():
-        if "meshsweep" not in path.name and path.suffix != ".pth":
-            (packages / path.name).symlink_to(path)
-    return str(folder / "bare/bin/python")
 
 
 @pytest.mark.slow

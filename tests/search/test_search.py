@@ -178,7 +178,7 @@ def test_where_nothing_fits_it_names_what_would(project):
     axis, value = re.search(r"fits on 256 GPUs: .* it would fit with (\w+): (\w+)$", message).groups()
     helped = plan_of(seq_len="256Ki", global_batch_size=32, tp=8, **{axis: value})
     assert api.predict(helped, system="h100-sxm").predicted_fits.any()
-    with pytest.raises(InputError, match=r"it would fit on (16|24) GPUs"):
+    with pytest.raises(InputError, match="it would fit with offload: optimizer"):
         api.suggest(plan_of(gpus=8), system="h100-sxm")
     _, results, rounds = searched(gpus=1)
     assert rounds == [[]] and all("it would fit on" in row["evidence"] for row in results.values())

@@ -28,6 +28,15 @@ DEVICE_NAMES = {
     "gb300": "NVIDIA GB300",
     "mi300x": "AMD Instinct MI300X",
     "mi355x": "AMD Instinct MI355X",
+    "mi325x": "AMD Instinct MI325X",
+    "mi250x": "AMD Instinct MI250X",
+    "h100-pcie": "NVIDIA H100 PCIe",
+    "h20": "NVIDIA H20",
+    "l40s": "NVIDIA L40S",
+    "rtx-4090": "NVIDIA GeForce RTX 4090",
+    "rtx-5090": "NVIDIA GeForce RTX 5090",
+    "rtx-a6000": "NVIDIA RTX A6000",
+    "rtx-pro-6000": "NVIDIA RTX PRO 6000 Blackwell Workstation Edition",
 }
 
 
@@ -42,9 +51,11 @@ def step_time_s(system, **layout):
 
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in PRESETS.glob("*.yaml") if path.stem != "local"))
-def test_fp8_is_twice_as_fast_as_bf16_except_on_a100(name):
+def test_fp8_is_twice_as_fast_as_bf16_where_the_gpu_has_it(name):
     peaks = load_system(name).peak_tflops
-    assert peaks.get("fp8") == (None if name.startswith("a100") else pytest.approx(2 * peaks["bf16"], rel=1e-3))
+    # The L40S's datasheet has 362.05 and 733.
+    doubled = pytest.approx(2 * peaks["bf16"], rel=0.02 if name == "l40s" else 1e-3)
+    assert peaks.get("fp8") == (None if name.startswith(("a100", "mi250", "rtx-a")) else doubled)
 
 
 @pytest.mark.parametrize("name", DEVICE_NAMES)
@@ -92,6 +103,12 @@ def test_a_group_in_a_mesh_has_only_the_links_between_its_members(name, size, sh
 def test_a_mesh_does_not_slow_ranks_that_do_not_use_it(keys, near):
     mesh = {"base": "gh200", **keys}
     assert seconds_per_byte(mesh, 2, near) == seconds_per_byte(mesh | {"fast_topology": "switch"}, 2, near)
+
+
+def test_more_than_two_gpus_share_their_pcie():
+    switched = {"base": "l40s", "fast_topology": "switch"}
+    assert seconds_per_byte("l40s", 2, 2) == seconds_per_byte(switched, 2, 2)
+    assert seconds_per_byte("l40s", 8, 8) > 1.5 * seconds_per_byte(switched, 8, 8)
 
 
 def test_a_stored_system_keeps_its_topology(tmp_path):

@@ -87,6 +87,6 @@ def test_a_time_that_is_unclear_stays_so(tmp_path):
 
 
 def test_a_setting_that_no_column_describes_is_named_and_doubted(tmp_path):
-    rows, said = read(tmp_path, "dp,step_time_s,lora_rank,use_liger,owner\n1,2.5,16,True,me\n1,2.5,0,True,me\n")
+    rows, said = read(tmp_path, "dp,step_time_s,lora_r,use_liger,owner\n1,2.5,16,True,me\n1,2.5,0,True,me\n")
     assert ["LoRA" in row.get("doubt", "") for row in rows] == [True, False]
-    assert "lora_rank" in said[0] and "q_lora_rank" not in said[0] and said[1].endswith(": use_liger")
+    assert "ours for that is lora_rank" in said[0] and "q_lora_rank" not in said[0] and said[1].endswith(": use_liger")

@@ -78,6 +78,12 @@ VALIDATED = {
     **{name: training_of(name, tp=2, dp=2, zero_stage=1) for name in SHAPES if name[-1] == "B" and "-3." not in name},
     # Only Transformer Engine can build this one.
     "uncompressed queries": training_of("deepseek-tiny", shape={"q_lora_rank": 0}, tp=2),
+    "some layers recomputed": training_of("llama-tiny", recompute="full", recompute_layers=3, attention_kernel="fa3"),
+    "optimizer on the host": training_of("llama-tiny", zero_stage=1, offload="optimizer", attention_kernel="cudnn"),
+    "activations on the host": training_of("llama-tiny", offload="activations", attention_kernel="fa2"),
+    "moments in bf16": training_of("llama-tiny", dp=2, zero_stage=1, optimizer="adamw_bf16"),
+    "Muon": training_of("mixtral-tiny", dp=2, tp=2, zero_stage=1, optimizer="muon"),
+    "Muon without ZeRO": training_of("llama-tiny", dp=2, optimizer="muon"),
     "own data": training_of("llama-tiny", options={"arguments": ["--data-path", "/own", *OWN_TOKENIZER]}),
     "own splits": training_of("llama-tiny", options={"arguments": ["--train-data-path", "/own"]}),
 }
@@ -109,6 +115,7 @@ def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("megatron")
     cases = {name: started(training) | {"arch": 9, "builds": name in BUILT} for name, training in TRAININGS.items()}
     cases["Blackwell"] = started(training_of("llama-tiny", tp=2), "GB200") | {"arch": 10, "builds": False}
+    cases["documents"] = started(training_of("llama-tiny", cp=2, document_len=16)) | {"arch": 9, "builds": False}
     cases["trial"] = started(TRIAL, trial_rank=7) | {"arch": 9, "builds": False}
     cases["FSDP with pp"] = started(training_of("llama-tiny", dp=2, pp=2, zero_stage=3)) | {"arch": 9, "builds": True}
     with_depths = training_of("deepseek-tiny", pp=3, options={"arguments": "--mtp-num-layers 2"})
@@ -155,6 +162,7 @@ def test_megatron_takes_every_command_and_builds_our_model(results, tmp_path, su
             (tmp_path / "log").write_text(results[name]["log"])
             stated |= check_log(training, tmp_path / "log")
     assert stated == set(MEGATRON.logged_columns)
+    assert results["documents"]["mock_documents"] == [16]
     assert results["own data"]["tokenizer"] == "HuggingFaceTokenizer"
     for name, (_, modules) in RECOMPUTED.items():
         assert results[name]["recomputed"] == modules, name

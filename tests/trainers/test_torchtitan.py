@@ -40,6 +40,7 @@ DEEPSEEK = replace(
     LATENT, q_lora_rank=64, shared_expert_intermediate_size=128, num_dense_layers=1, sigmoid_router=True, **EXPERTS
 )
 SHARDED = {"dp": 2, "zero_stage": 3}
+LEAN = {"recompute": "full", "recompute_layers": 1, "master_weights": False}
 
 
 def training_of(version, shape=LLAMA, base=None, checkout="/opt/torchtitan", **axes):
@@ -243,6 +244,7 @@ CASES = {
         "llama-zero-bubble": ("start", {"pp": 2, "pp_schedule": "zero_bubble", **SHARDED}),
         "llama-tp-hsdp": ("train", {"tp": 2, "dp": 4, "zero_stage": 2, "zero_group_size": 2}),
         "llama-cp": ("start", {"cp": 2, "cp_mode": "ring", **SHARDED}),
+        "llama-lean": ("train", {"offload": "all", **LEAN, **SHARDED}),
         "llama-interleaved": (
             "start",
             {
@@ -269,6 +271,11 @@ CASES = {
         "llama-tp": ("train", {"tp": 2, "dp": 2, "tp_mode": "all_reduce", "grad_dtype": "bf16", "recompute": "full"}),
         "llama-cp": ("train", {"cp": 2, "compile": True, **SHARDED}),
         "llama-pp": ("start", {"pp": 2, **SHARDED}),
+        "llama-lean": ("train", {"offload": "all", "document_len": 8, **LEAN, **SHARDED}),
+        "llama-lora": ("train", {"lora_rank": 4}),
+        # The CPU's fused AdamW takes no moments in bf16.
+        "llama-moments": ("start", {"optimizer": "adamw_bf16"}),
+        "qwen-lora": ("train", {"shape": QWEN_MOE, "tp": 2, "ep": 2, "lora_rank": 4, "lora_targets": "attention"}),
         "llama-overlap": ("build", {"tp": 2, "tp_overlap": True}),
         "qwen-ep": ("train", {"shape": QWEN_MOE, "tp": 2, "ep": 4, "recompute": "selective", **SHARDED}),
         "mixtral": (
@@ -302,7 +309,10 @@ def write_assets(checkout):
 def check_run(version, training, depth, folder):
     run, found = training.run, json.loads((folder / "found.json").read_text())
     assert "error" not in found, found["error"]
-    assert found["parameters"] == parameter_count(run.shape)
+    assert found["parameters"] - found["adapters"] == parameter_count(run.shape)
+    assert found["trained"] == (found["adapters"] if run.layout.lora_rank else found["parameters"])
+    assert bool(found["adapters"]) == bool(run.layout.lora_rank)
+    assert found["dtypes"] == ["torch.float32" if run.layout.master_weights else "torch.bfloat16"]
     routers_and_head = ("output", "lm_head", "gate")
     linears = {name: kind for name, kind in found["classes"].items() if "Linear" in kind and kind != "QKVLinear"}
     for name, kind in linears.items():
@@ -331,8 +341,11 @@ def check_run(version, training, depth, folder):
     assert [(step["step"], step["reserved_gib"]) for step in steps] == [(1, 3), (2, 3)]
     if run.layout.gpus == 1:
         assert steps[0]["loss"] == pytest.approx(math.log(run.shape.vocab_size), abs=1)
+    if run.layout.recompute_layers:
+        assert (logged["recompute_layers"], logged["offload"]) == (1, "all")
     if version == "0.4":
-        assert found["sequences"] == [SEQ_LEN] * run.layout.micro_batch_size
+        span = run.layout.document_len or SEQ_LEN
+        assert found["sequences"] == [span] * (SEQ_LEN // span * run.layout.micro_batch_size)
 
 
 @pytest.mark.slow

@@ -40,7 +40,8 @@ TECHNIQUES = {
         **{schedule: {"pp": 2, "pp_schedule": schedule} for schedule in ("1f1b", "gpipe", "zero_bubble")},
         "interleaved": {"pp": 2, "pp_schedule": "interleaved", "virtual_stages": 2},
     },
-    "recompute": {kind: {"recompute": kind} for kind in ("none", "selective", "full")},
+    "recompute": {kind: {"recompute": kind} for kind in ("none", "selective", "full")}
+    | {"one layer": {"recompute": "full", "recompute_layers": 1}},
     "attention": {kind: {"attention": kind} for kind in ("flash", "plain")},
     "loss": {"plain": {}, "fused": {"fused_loss": True}},
     "experts": {

@@ -76,10 +76,11 @@ def best(
     global_batch_size: Annotated[list[str] | None, _option("Or samples in a step. May be repeated.")] = None,
     trainer: Annotated[
         str | None,
-        _option("By default a results folder's; or megatron, if it can run the model; or native.", metavar="NAME"),
+        _option("By default transformers for LoRA; else a results folder's, or megatron if it can.", metavar="NAME"),
     ] = None,
     count: Annotated[int, typer.Option("-n", min=1, max=1000, help="Layouts for each system and GPU count.")] = 5,
     fp8: Annotated[bool, typer.Option("--fp8", help="Allow FP8, which changes the numerics.")] = False,
+    lora_rank: Annotated[list[str] | None, _option("Fine-tune with LoRA of this rank. May be repeated.")] = None,
     axis: Annotated[
         list[str] | None, _option("Narrows an axis, as in tp=4,8. May be repeated.", metavar="NAME=VALUES")
     ] = None,
@@ -115,9 +116,8 @@ def best(
         for index, given in enumerate(system)
     ]
     length, tokens, samples = map(_one_or_more, (seq_len, global_batch_tokens, global_batch_size))
-    question = Question(
-        model, gpus, sites, length, tokens, samples, trainer, fp8, _axes(axis or []), train_tokens, min_fit_chance
-    )
+    axes = _axes([*(axis or []), *(f"lora_rank={rank}" for rank in lora_rank or [])])
+    question = Question(model, gpus, sites, length, tokens, samples, trainer, fp8, axes, train_tokens, min_fit_chance)
     answers, on_terminal = answering.answer(question, warn), sys.stdout.isatty()
     if sweep:
         write_atomic(sweep, confirming_sweep(question, answers, f"results-{sweep.stem}"))

@@ -41,7 +41,10 @@ def export(
     model: Annotated[
         str | None, _option("A preset, config.json or hub id, for a row that does not know its model's constants.")
     ] = None,
-    weights: Annotated[str | None, _option("A checkpoint to start from, as the job sees it.", metavar="DIR")] = None,
+    weights: Annotated[
+        str | None,
+        _option("A checkpoint to start from, as the job sees it. For transformers, also a hub id.", metavar="DIR"),
+    ] = None,
     anyway: Annotated[bool, _option("Write a job that is unlikely to fit.", "--anyway")] = False,
     force: Annotated[bool, _option("Overwrite files that you have edited.", "--force")] = False,
 ) -> None:

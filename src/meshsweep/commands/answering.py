@@ -6,13 +6,14 @@ from pathlib import Path
 
 from meshsweep.commands.question import EXPERIMENT, Question, Site, samples_in
 from meshsweep.errors import InputError
+from meshsweep.export.model import weights_named_by
 from meshsweep.plan.enumeration import batch_tokens, gpu_counts, workloads_of
 from meshsweep.plan.remarks import untimed_of
-from meshsweep.plan.space import Space, on_gpus
+from meshsweep.plan.space import Space, on_gpus, trainings_of
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.search.best import Answer, best_layouts, speed_ratio
-from meshsweep.spec.run import BUILT_IN_TRAINER, Row
+from meshsweep.spec.run import BUILT_IN_TRAINER, FINE_TUNING_TRAINER, Row
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.tables.columns import PLANNED, PREDICTION, RESULT
@@ -22,6 +23,8 @@ from meshsweep.table.source import Warn
 ANSWER_COLUMNS: dict[str, type] = {"rank": int, "origin": str, "predicted_headroom_gib": float, "speed_ratio": float}
 # Where the system is described, if it is no preset. An export predicts its job on the same one.
 SYSTEM_PATH = "system_path"
+# The weights that came with the model's name, from which an export for transformers starts.
+WEIGHTS = "weights"
 MAX_ANSWERS = 64
 
 
@@ -34,12 +37,15 @@ def _spaces(question: Question, site: Site, trainer: str) -> list[Space]:
             f"system {system.name} lacks {missing}; name a GPU's preset, a fitted system or a results folder"
         )
     batches = [
-        (workload, samples_in(tokens, workload.seq_len))
+        (training, samples_in(tokens, workload.seq_len))
         for workload in workloads
+        for training in trainings_of(workload, experiment)
         for tokens in filter(None, batch_tokens(experiment, workload.seq_len))
     ]
     if len(batches) * len(counts) * len(question.sites) > MAX_ANSWERS:
-        raise InputError(f"the limit is {MAX_ANSWERS} combinations of a system, a GPU count, a sequence and a batch")
+        raise InputError(
+            f"the limit is {MAX_ANSWERS} combinations of a system, a GPU count, a batch and a way to train"
+        )
     starts = (on_gpus(workload, system, gpus, samples) for workload, samples in batches for gpus in counts)
     return [replace(Space.of(start, system, experiment), least_fit_chance=question.min_fit_chance) for start in starts]
 
@@ -50,19 +56,15 @@ def _trainers(question: Question) -> list[str]:
         return [question.trainer]
     measured = [run.trainer for site in question.sites for run, row in site.results.items() if row.get("tok/s/gpu")]
     on_cpu = any(is_cpu(site.system) for site in question.sites)
-    return list(
-        dict.fromkeys(
-            [
-                *sorted(set(measured), key=measured.count, reverse=True),
-                *([] if on_cpu else ["megatron"]),
-                BUILT_IN_TRAINER,
-            ]
-        )
-    )
+    usual = [BUILT_IN_TRAINER] if on_cpu else ["megatron", BUILT_IN_TRAINER]
+    # Only the last has every way to fine-tune.
+    known = [*sorted(set(measured), key=measured.count, reverse=True), *usual, FINE_TUNING_TRAINER]
+    return [FINE_TUNING_TRAINER] if question.axes.get("lora_rank") else list(dict.fromkeys(known))
 
 
-def _with_path(found: Answer, site: Site) -> Answer:
+def _with_paths(found: Answer, site: Site, weights: str | None) -> Answer:
     column = {SYSTEM_PATH: str(site.path)} if site.path else {}
+    column |= {WEIGHTS: weights} if weights else {}
     return replace(found, ranking=[(run, row | column) for run, row in found.ranking])
 
 
@@ -72,10 +74,10 @@ def answer(question: Question, warn: Warn) -> list[Answer]:
         raise InputError(f"min_fit_chance: expected a number between 0 and 1, not {question.min_fit_chance}")
     if not question.sites:
         raise InputError("system: give at least one")
-    passed_over = []
+    passed_over, weights = [], weights_named_by(question.model)
     for trainer in _trainers(question):
         answers = [
-            _with_path(best_layouts(space, site.results), site)
+            _with_paths(best_layouts(space, site.results), site, weights)
             for site in question.sites
             for space in _spaces(question, site, trainer)
         ]
@@ -105,5 +107,9 @@ def table_of(answers: Sequence[Answer], count: int) -> tuple[list[Row], list[str
         raise InputError(f"n: expected at least 1, not {count}")
     rows = [row for each in answers for row in each.rows(count)]
     rows = versioned(row | {"speed_ratio": speed_ratio(row, rows[0])} for row in rows)
-    known = [name for name in (*RESULT, *COST_COLUMNS, SYSTEM_PATH) if any(row.get(name) is not None for row in rows)]
+    known = [
+        name
+        for name in (*RESULT, *COST_COLUMNS, SYSTEM_PATH, WEIGHTS)
+        if any(row.get(name) is not None for row in rows)
+    ]
     return rows, list(dict.fromkeys([*PLANNED, *PREDICTION, *ANSWER_COLUMNS, *known, "format_version"]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from meshsweep.commands.answering import SYSTEM_PATH
+from meshsweep.commands.answering import SYSTEM_PATH, WEIGHTS
 from meshsweep.commands.question import Site
 from meshsweep.commands.systems import AnySystem, as_system
 from meshsweep.errors import InputError, suggestion
@@ -30,7 +30,9 @@ from meshsweep.table.source import Source
 from meshsweep.trainers import blanks, find_trainer
 from meshsweep.trainers.base import Weights
 
-_OTHER_TRAINERS = "add --trainer megatron, torchtitan, nanotron or command to export its layout for that trainer"
+_OTHER_TRAINERS = (
+    "add --trainer megatron, torchtitan, transformers, nanotron or command to export its layout for that trainer"
+)
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,17 @@ def _find_in_tree(tree: Tree, path: Path, name: str, experiment: str | None) -> 
     return _find_row(Source(tree.summary if tree.summary.exists() else tree.plan), name, experiment)
 
 
+def _weights_of(run: Run, row: Row, given: str | os.PathLike[str] | None, named: object) -> Weights | None:
+    """A trainer that builds no model of its own starts from the weights that came with the model's name."""
+    trainer = find_trainer(run.trainer)
+    if given is None and trainer.loads_from_hub:
+        given = model.weights_named_by(named) or row.get(WEIGHTS)
+    weights = model.weights_at(os.fspath(given), trainer.loads_from_hub) if given is not None else None
+    if weights and not trainer.loads_weights:
+        raise InputError(f"--weights: {run.trainer} has no place for them; name them in your own command or options")
+    return weights
+
+
 def _choose(table: Source, name: str, choices: Choices) -> _Chosen:
     tree = origin.tree_around(table.path) if table.frame is None else None
     scheduler = choices.scheduler or ("pbs" if tree and tree.read_state().get("scheduler") == "pbs" else "slurm")
@@ -161,9 +174,7 @@ def _choose(table: Source, name: str, choices: Choices) -> _Chosen:
         row = row | {"nnodes": None}
     experiments, folder = config.experiments if config else {}, tree.root / given.folder if tree else None
     named = os.fspath(choices.model) if isinstance(choices.model, os.PathLike) else choices.model
-    weights = model.weights_at(os.fspath(choices.weights)) if choices.weights is not None else None
-    if weights and not find_trainer(run.trainer).loads_weights:
-        raise InputError(f"--weights: {run.trainer} has no place for them; name them in your own command or options")
+    weights = _weights_of(run, row, choices.weights, named)
     run = model.with_named_model(run, named, weights, origin.own_experiment(run, experiments, choices.experiment))
     experiment = training.settled_experiment(run, experiments, choices.experiment, choices.options, folder)
     device = training.device_of(run, row, system)
@@ -217,7 +228,8 @@ def export(table: Source, run: str, folder: str | os.PathLike[str], choices: Cho
         {"cluster": cluster.model_dump(), "trainer_options": real.training.options, "--weights": chosen.weights}
     )
     outlook = _checked_outlook(chosen, real.training.run, choices.anyway)
-    if not (exported := find_trainer(chosen.run.trainer).export(real, placement)):
+    trainer = find_trainer(chosen.run.trainer)
+    if not (exported := trainer.export(real, placement)):
         raise InputError(f"{chosen.run.trainer} has no program of its own; {_OTHER_TRAINERS}")
 
     request = request_of(placement, cluster, chosen.system.gpus_per_node, minutes, folder)
@@ -236,7 +248,7 @@ def export(table: Source, run: str, folder: str | os.PathLike[str], choices: Cho
     ]
     notes = [*filter(None, [outlook]), *chosen.notes, *exported.notes]
     notes += [model.advice_on_naming(chosen.run)] if is_guess else []
-    if find_trainer(chosen.run.trainer).loads_weights and not chosen.weights:
+    if trainer.loads_weights and not (chosen.weights or trainer.loads_from_hub):
         notes.append("Unless your own settings name a checkpoint, it starts from new weights; --weights names others.")
     if placement.segment and chosen.scheduler == "pbs":
         notes.append(f"The prediction has {placement.segment} nodes in each rack. Ask for that in your site's way.")

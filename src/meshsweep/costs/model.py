@@ -16,6 +16,7 @@ from meshsweep.files import MIB, write_atomic
 from meshsweep.predict.layers import kinds_of
 from meshsweep.spec.layer_grid import POINT_COLUMNS
 from meshsweep.spec.models.blocks import named_blocks
+from meshsweep.spec.models.counts import PRETRAINING
 from meshsweep.spec.models.families import make_shape
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.models.shape import DTYPE_BYTES, Shape
@@ -136,6 +137,7 @@ class CostModel:
         layout, about = run.layout, self.about
         is_same_way = (run.dtype, layout.attention, layout.fp8) == (about["dtype"], about["attention"], "none")
         is_same_way &= layout.tp == 1 or layout.tp_mode == about["tp_mode"]
+        is_same_way &= (layout.recompute_layers, layout.offload, layout.mode) == (0, "none", PRETRAINING)
         if run.shape.num_experts:
             is_same_way &= (layout.ep, layout.expert_tp, layout.routing) == (layout.tp, 1, "balanced")
         return is_same_way and run.trainer == BUILT_IN_TRAINER and layout.cp == 1 and not layout.compile

@@ -36,11 +36,12 @@ def request_of(
     ranks, is_cpu = placement.gpus_per_node, placement.device == "cpu"
     is_exclusive = placement.nnodes > 1 or ranks == node_size
     cores = cluster.cpus_per_gpu or (0 if is_exclusive else placement.threads if is_cpu else _CORES_PER_GPU)
+    gets_all_memory = is_exclusive and not cluster.host_memory_gib
     return Request(
         nnodes=placement.nnodes,
         gpus=0 if is_cpu else ranks,
         cpus=ranks * cores,
-        memory_mib=math.ceil((cluster.host_memory_gib or 0) * 1024),
+        memory_mib=math.ceil(max(cluster.host_memory_gib or 0, 0 if gets_all_memory else placement.host_gib) * 1024),
         time_limit_min=minutes or 0,
         is_exclusive=is_exclusive,
         devices=ranks,

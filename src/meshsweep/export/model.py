@@ -12,7 +12,7 @@ from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
-from meshsweep.spec.settings.model_source import Model, find_model
+from meshsweep.spec.settings.model_source import HUB_ID, Model, find_model
 from meshsweep.text import read_text
 from meshsweep.trainers.base import Weights
 
@@ -42,8 +42,24 @@ def _model_type_in(folder: Path) -> str:
     return ""
 
 
-def weights_at(path: str) -> Weights:
+def is_on_hub(name: object) -> bool:
+    return isinstance(name, str) and bool(HUB_ID.fullmatch(name)) and not Path(name).exists()
+
+
+def weights_named_by(model: object) -> str | None:
+    """Those that come with a model as a user named it: by its hub id, or by a folder that has them."""
+    if not isinstance(model, str) or model.lower() in map(str.lower, PRESETS):
+        return None
+    path = Path(model).expanduser().absolute()
+    folder = path.parent if path.name == "config.json" else path
+    return model if is_on_hub(model) else str(folder) if any(folder.glob("*.safetensors")) else None
+
+
+def weights_at(path: str, may_be_on_hub: bool) -> Weights:
     """The job may see a folder that is not there where it is exported."""
+    if may_be_on_hub and is_on_hub(path):
+        hub_id, _, revision = path.partition("@")
+        return Weights(hub_id, True, revision=revision or "main")
     folder = Path(path).expanduser().absolute()
     if "://" in path or (Path(path).is_absolute() and not folder.exists()):
         return Weights(path, None)
@@ -61,6 +77,8 @@ def with_named_model(
     """`named` wins over the row. The weights' config and the row's own `experiment` fill in what it does not know."""
     has_config = weights and weights.is_hugging_face and Path(weights.path, "config.json").is_file()
     saved = _found("--weights", weights.path, run) if weights and has_config else None
+    if weights and weights.revision:
+        saved = _found("--weights", f"{weights.path}@{weights.revision}", run)
     if saved and saved.shape.vocab_size != run.shape.vocab_size:
         raise InputError(f"--weights: they have {saved.shape.vocab_size} tokens, and the row {run.shape.vocab_size}")
     if named is not None:

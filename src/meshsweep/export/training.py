@@ -7,7 +7,7 @@ from typing import Any
 from meshsweep.errors import InputError
 from meshsweep.export.origin import checked_options, experiment_for, own_experiment
 from meshsweep.plan.validity import rules_for
-from meshsweep.predict.prediction import as_trained
+from meshsweep.predict.prediction import as_trained, host_need_gib
 from meshsweep.spec.job import DeviceType, Placement
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.rules import first_broken
@@ -39,7 +39,10 @@ def placement_of(run: Run, row: Row, system: System) -> Placement:
         raise InputError(f"{gpus} GPUs do not spread evenly over {nnodes} nodes; give a --system on which they do")
     device = device_of(run, row, system)
     segment, gpu_model = system.segment_for(nnodes) * (device != "cpu"), system.gpu_model or row.get("device_name", "")
-    return Placement(device, gpus, nnodes, gpu_model, threads=system.threads_per_rank, segment=segment)
+    host_gib = host_need_gib(run, system)
+    return Placement(
+        device, gpus, nnodes, gpu_model, threads=system.threads_per_rank, segment=segment, host_gib=host_gib
+    )
 
 
 def settled_experiment(

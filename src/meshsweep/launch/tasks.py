@@ -10,6 +10,7 @@ from meshsweep.files import digest
 from meshsweep.launch import nccl_tests, trainer_trials
 from meshsweep.launch.launcher import Task
 from meshsweep.plan.estimate import wall_s
+from meshsweep.predict.prediction import host_need_gib
 from meshsweep.results.harvest import harvest_training
 from meshsweep.results.tree import Tree
 from meshsweep.spec.job import Job, Matmul, Placement, Training
@@ -70,6 +71,8 @@ class Tasks:
     def training(self, run: Run) -> Task:
         training = self._config.experiments[run.experiment].training(run)
         job, folder = self.job(run.layout.gpus, training=training), self._tree.root / run.folder
+        if host_gib := host_need_gib(run, self._config.system):
+            job = replace(job, placement=replace(job.placement, host_gib=host_gib))
         program = functools.partial(find_trainer(run.trainer).program, training, job.placement)
         harvest = functools.partial(harvest_training, folder, training)
         return self.task(folder, job, program=program, harvest=harvest, trial=self._trial(run))

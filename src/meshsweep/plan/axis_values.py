@@ -26,6 +26,8 @@ def all_values(name: str, shape: Shape, gpus: int) -> Sequence[Any]:
         return typing.get_args(axis.annotation)
     if axis.values:
         return axis.values
+    if name == "recompute_layers":
+        return range(shape.total_layers)
     parted = {
         "tp": shape.num_attention_heads,
         "ulysses_degree": shape.num_attention_heads,

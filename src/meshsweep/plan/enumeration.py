@@ -9,7 +9,7 @@ from typing import Any
 
 from meshsweep.errors import InputError
 from meshsweep.plan.axis_values import all_values, divisors, within_fast_domain
-from meshsweep.plan.space import Space, as_its_trainer_runs, on_gpus
+from meshsweep.plan.space import Space, as_its_trainer_runs, on_gpus, trainings_of
 from meshsweep.plan.validity import rules_for
 from meshsweep.spec.layout import AXES, LOOPED_SCHEDULES, Axis, Layout
 from meshsweep.spec.models.families import FAMILIES
@@ -63,7 +63,8 @@ def combinations(name: str, experiment: Experiment, system: System) -> Iterator[
             yield LeftOut(known, f"the same shape as {first_name}")
             continue
         if experiment.all_axes:
-            yield from _shortlisted(experiment, system, workload, known)
+            for training in trainings_of(workload, experiment):
+                yield from _shortlisted(experiment, system, training, known)
             continue
         seen, variants = set(), variants_of(workload.shape, gpus)
         for split in _splits(experiment, system, workload.seq_len, known):

@@ -5,13 +5,14 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshsweep.errors import InputError
 from meshsweep.files import GIB
+from meshsweep.plan.partial_recompute import with_fewest_recomputed
 from meshsweep.plan.space import Space
 from meshsweep.predict.habits import habits_of
 from meshsweep.predict.memory import margin_for
@@ -29,8 +30,13 @@ _OVERFULL = 4
 _SETTING_COST = 1e-4
 # A shortlist spreads over at least this many meshes, and tries this many micro-batches on each.
 _MESHES, _SIZES = 20, 5
-_DETAILS = ("attention", "fused_loss", "compile", "fp8", "grad_dtype", "dispatcher")
-_DEFAULTS = tuple(axis.default for axis in AXES.values())
+_DETAILS = ("attention", "fused_loss", "compile", "fp8", "grad_dtype", "dispatcher", "attention_kernel")
+_OFFLOADS = ((1, "optimizer"), (3, "optimizer"), (3, "all"))
+_SETTING_COSTS = tuple((axis.default, _SETTING_COST + axis.least_gain) for axis in AXES.values())
+# Of the layouts that are rated together, this many are tried with only some layers recomputed.
+_PARTLY_RECOMPUTED = 200
+# About what is left of a step's time without full recomputation.
+_WITHOUT_RECOMPUTING = 0.75
 
 
 class Rated(NamedTuple):
@@ -51,7 +57,7 @@ def kind_of(layout: Layout) -> tuple[object, ...]:
     """Layouts of one kind differ only in details, so a list needs only the fastest of them."""
     # Twice the micro-batch on twice the context-parallel ranks leaves each GPU the same tokens.
     samples = layout.micro_batch_size / layout.cp
-    return layout.tp, layout.pp, layout.ep, samples, layout.zero_stage, layout.recompute, layout.fp8
+    return layout.tp, layout.pp, layout.ep, samples, layout.zero_stage, layout.recompute, layout.fp8, layout.offload
 
 
 def _starts(space: Space) -> Iterator[Layout | None]:
@@ -76,11 +82,26 @@ def _starts(space: Space) -> Iterator[Layout | None]:
                 {within, spreads[-1]}, schedules, modes, ways
             )
         ]
+        usual += [
+            wish(ep=within, zero_stage=stage, recompute="full", offload=place)
+            for stage, place in _OFFLOADS
+            if place in space.values("offload")
+        ]
         # A user's own command may take none of those settings.
         for rest in (*usual, wish()):
             sizes = space.values("micro_batch_size")
             layouts = (space.changed(space.start.layout, **mesh | rest, micro_batch_size=size) for size in sizes)
             yield next(filter(None, layouts), None)
+
+
+def _worth_recomputing(rated: Sequence[Rated]) -> list[Run]:
+    """The fastest of those that are too large as they are, or that may recompute more layers than they must."""
+    hopes = [
+        (time_s * (_WITHOUT_RECOMPUTING if run.layout.recompute == "full" else 1), run)
+        for run, time_s, fullness in rated
+        if run.layout.recompute == ("full" if fullness <= 1 else "none") or run.layout.recompute_layers
+    ]
+    return [run for _, run in heapq.nsmallest(_PARTLY_RECOMPUTED, hopes, key=lambda pair: pair[0])]
 
 
 @dataclass
@@ -92,7 +113,7 @@ class _Walk:
     refusals: Counter[str] = field(default_factory=Counter)
     unpredictable: Counter[str] = field(default_factory=Counter)
 
-    def rate(self, layouts: Iterable[Layout | None]) -> None:
+    def rate(self, layouts: Iterable[Layout | None], tries_fewer_layers: bool = True) -> None:
         new = dict.fromkeys(layout for layout in layouts if layout and layout not in self.seen)
         first = len(self.seen)
         self.seen.update(new)
@@ -102,17 +123,21 @@ class _Walk:
             return
         found = predict(runs, self.space.system, {})
         doubt = habits_of(self.space.start.trainer, self.space.system).memory_doubt
-        needed_gib = found.used_bytes / GIB * margin_for(self.space.least_fit_chance, doubt)
-        fullness = needed_gib / (self.space.system.memory_gib or math.inf)
+        room_bytes = (self.space.system.memory_gib or math.inf) * GIB / margin_for(self.space.least_fit_chance, doubt)
+        fullness = found.used_bytes / room_bytes
+        fullness = np.where(found.host_fullness > 1, np.maximum(fullness, found.host_fullness), fullness)
         costs = np.log(found.step_time_s) + _OVERFULL * np.log(np.maximum(fullness, 1)) + 0.05 * (fullness > 1)
         figures = zip(runs, costs.tolist(), found.step_time_s.tolist(), fullness.tolist(), strict=True)
+        rated: list[Rated] = []
         for number, (run, cost, time_s, share) in enumerate(figures, first):
-            settings = sum(
-                value != default for value, default in zip(vars(run.layout).values(), _DEFAULTS, strict=True)
-            )
+            pairs = zip(vars(run.layout).values(), _SETTING_COSTS, strict=True)
+            cost += sum(price for value, (default, price) in pairs if value != default)
             # DeepEP is predicted as fast, and needs no build of its own to span nodes.
-            settings += run.layout.dispatcher == "hybridep"
-            heapq.heappush(self.queue, (cost + _SETTING_COST * settings, number, Rated(run, time_s, share)))
+            cost += _SETTING_COST * (run.layout.dispatcher == "hybridep")
+            rated.append(Rated(run, time_s, share))
+            heapq.heappush(self.queue, (cost, number, rated[-1]))
+        if tries_fewer_layers and self.space.chooses_recomputed_layers and (hopeful := _worth_recomputing(rated)):
+            self.rate(with_fewest_recomputed(hopeful, self.space.system, room_bytes), tries_fewer_layers=False)
 
     def take(self, count: int, of_one_mesh: float, kinds: set[tuple[object, ...]] | None = None) -> list[Layout]:
         """The best valid layouts of the queue. The rules take longer than a prediction, so they are asked only here.
@@ -152,8 +177,18 @@ def _refusal(walk: _Walk) -> str:
     return max(reasons, key=reasons.__getitem__, default="no mesh divides the GPUs and the global batch")
 
 
+def _needed(walk: _Walk) -> list[tuple[float, Rated]]:
+    """The valid layouts, without those that recompute some layers although they would fit with none."""
+    fitting = {layout for layout, (_, rated) in walk.valid.items() if rated.fits}
+    return [
+        pair
+        for layout, pair in walk.valid.items()
+        if not (layout.recompute_layers and replace(layout, recompute="none", recompute_layers=0) in fitting)
+    ]
+
+
 def _ranked(walk: _Walk) -> list[Rated]:
-    ranking = sorted(walk.valid.values(), key=lambda pair: (0, pair[0]) if pair[1].fits else (1, pair[1].fullness))
+    ranking = sorted(_needed(walk), key=lambda pair: (0, pair[0]) if pair[1].fits else (1, pair[1].fullness))
     return [rated for _, rated in ranking]
 
 
@@ -207,6 +242,6 @@ def shortlist(space: Space, count: int) -> Found:
     kinds = {kind_of(layout) for layout in walk.valid}
     walk.take(count, max(_OF_ONE_MESH, count // _MESHES), kinds)
     best_of_kind: dict[object, Rated] = {}
-    for _, rated in sorted(walk.valid.values(), key=lambda pair: pair[0]):
+    for _, rated in sorted(_needed(walk), key=lambda pair: pair[0]):
         best_of_kind.setdefault(kind_of(rated.run.layout), rated)
     return Found(list(best_of_kind.values())[:count], _refusal(walk))

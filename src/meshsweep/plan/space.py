@@ -9,9 +9,10 @@ from typing import Any
 from meshsweep.errors import InputError
 from meshsweep.plan.axis_values import all_values, divisors, within_fast_domain
 from meshsweep.plan.validity import rules_for
-from meshsweep.spec.layout import AXES, FOLLOWING_AXES, FREE_AXES, LOOPED_SCHEDULES, Layout
+from meshsweep.predict.habits import habits_of
+from meshsweep.spec.layout import AXES, FOLLOWING_AXES, FREE_AXES, LOOPED_SCHEDULES, TRAINING_AXES, Layout
 from meshsweep.spec.rules import Rule, first_broken
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import Run, contest_of
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.model_source import Model
 from meshsweep.spec.settings.system import System
@@ -39,8 +40,29 @@ def on_gpus(run: Run, system: System, gpus: int, samples: int | None = None) -> 
     return run.with_layout(layout, system.nodes_for(gpus))
 
 
+def trainings_of(workload: Run, experiment: Experiment) -> list[Run]:
+    """The workload with each combination of the axes that decide what is trained. Each is a contest of its own."""
+    given = ((name, experiment.given(name)) for name in TRAINING_AXES)
+    values = [each.among(AXES[name].values) if isinstance(each, Counts) else each for name, each in given]
+    changes = (dict(zip(TRAINING_AXES, each, strict=True)) for each in itertools.product(*values))
+    runs = (workload.with_layout(replace(workload.layout, **change).collapsed(workload.shape)) for change in changes)  # type: ignore[arg-type]
+    return list({contest_of(run): run for run in runs}.values())
+
+
+def _fullest_stage(run: Run) -> int:
+    """Its layers."""
+    stages = run.layout.pp * run.layout.virtual_stages
+    if stages > run.shape.total_layers:
+        return 1
+    return max(map(len, habits_of(run.trainer).splitter(run.shape, run.seq_len, stages, run.decoder_seq_len)))
+
+
 def as_its_trainer_runs(run: Run, experiment: Experiment) -> Run:
     """With the one layout that stands for all that the trainer would run alike."""
+    if run.layout.recompute_layers and run.layout.recompute_layers >= _fullest_stage(run):
+        run = run.with_layout(replace(run.layout, recompute_layers=0))
+    if run.layout.document_len >= run.seq_len:
+        run = run.with_layout(replace(run.layout, document_len=0))
     same = find_trainer(experiment.trainer).collapsed(run, experiment)
     return run if same is run.layout else run.with_layout(same.collapsed(run.shape))
 
@@ -58,9 +80,10 @@ class Space:
 
     @staticmethod
     def of(start: Run, system: System, experiment: Experiment) -> "Space":
-        """The layouts that an experiment with `all_axes` may search."""
-        limits = {name: given for name in AXES if (given := experiment.given(name))}
-        return Space(start, system, experiment, [name for name in AXES if name not in FOLLOWING_AXES], limits)
+        """The layouts that an experiment with `all_axes` may search, of those that train what `start` does."""
+        limits = {name: given for name in AXES if name not in TRAINING_AXES and (given := experiment.given(name))}
+        open_axes = [name for name in AXES if name not in (*FOLLOWING_AXES, *TRAINING_AXES)]
+        return Space(start, system, experiment, open_axes, limits)
 
     @functools.cached_property
     def _rules(self) -> Sequence[Rule]:
@@ -71,6 +94,9 @@ class Space:
         layout, limit = self.start.layout, self.limits.get(name)
         if isinstance(limit, Counts) and limit.listed:
             return limit.listed
+        if name == "recompute_layers":
+            # A search works out the one number that is worth trying.
+            return [0]
         if name == "micro_batch_size":
             # Among large ones the powers of two will do, unless their number is limited too.
             most = layout.global_batch_size if FOLLOWING_AXES[1] in self.limits else _SMALL_MICRO_BATCH
@@ -83,8 +109,16 @@ class Space:
         default = AXES[name].default
         is_open = limit is None or (isinstance(limit, Counts) and limit.is_all)
         values = values if is_open else [value for value in values if value in self.limits[name]]
+        is_closed = name not in find_trainer(self.experiment.trainer).axes
+        is_closed |= name == "offload" and not self.system.host_memory_gib
         # Where the default is ruled out, the rules will say that the trainer lacks the axis.
-        return [default] if default in values and name not in find_trainer(self.experiment.trainer).axes else values
+        return [default] if is_closed and default in values else values
+
+    @functools.cached_property
+    def chooses_recomputed_layers(self) -> bool:
+        name, limit = "recompute_layers", self.limits.get("recompute_layers")
+        is_open = name in self.open_axes and name in find_trainer(self.experiment.trainer).axes
+        return is_open and not (limit and limit.listed) and "full" in self.values("recompute")
 
     @functools.cached_property
     def _values(self) -> dict[str, Sequence[Any]]:
@@ -116,6 +150,8 @@ class Space:
         start, layout = self.start, run.layout
         if (run.workload, layout.gpus) != (start.workload, start.layout.gpus) or self.changed(layout) != layout:
             return None
+        if contest_of(self.run_of(layout)) != contest_of(start):
+            return None
         values = ((name, getattr(layout, name)) for name in self.limits)
         is_allowed = all(value == AXES[name].default or value in self.limits[name] for name, value in values)
         own = self.run_of(layout)
@@ -130,6 +166,7 @@ class Space:
             if (layout.gpus, layout.global_batch_size) == sizes:
                 # An axis that it leaves out takes the experiment's value.
                 named = {name: value for name, value in self._stand_ins.items() if getattr(given, name) is None}
+                named |= {name: getattr(self.start.layout, name) for name in TRAINING_AXES}
                 run = self.run_of(replace(layout, **named).collapsed(self.start.shape))
                 planned = self.as_planned(run)
                 runs |= {run: planned} if isinstance(planned, str) else {planned: ""}

@@ -9,7 +9,7 @@ from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers import find_trainer
 from meshsweep.trainers.base import Trainer
-from meshsweep.trainers.hardware import fp8_rules
+from meshsweep.trainers.hardware import fp8_rules, kernel_rules
 
 
 def _has_heads_for_ulysses(run: Run) -> bool:
@@ -38,6 +38,9 @@ RULES = (
         lambda run: run.layout.cp_mode != "hybrid" or _is_a_true_hybrid(run),
     ),
     Rule("tp times the Ulysses degree must divide the attention heads", _has_heads_for_ulysses),
+    Rule("offload all needs zero_stage 3", lambda run: run.layout.offload != "all" or run.layout.zero_stage == 3),
+    Rule("document_len needs a model of text", lambda run: not (run.layout.document_len and run.shape.patch_size)),
+    Rule("master_weights false needs dtype bf16", lambda run: run.layout.master_weights or run.dtype == "bf16"),
     Rule(
         "ep and expert_tp need a model with experts",
         lambda run: run.layout.ep == run.layout.expert_tp == 1 or run.shape.num_experts > 0,
@@ -57,6 +60,16 @@ def _lacks(trainer: str, column: str) -> Rule:
     return Rule(f"the {trainer} adapter cannot give a model {column}", lambda run: not getattr(run.shape, column))
 
 
+def _without_axes(trainer: str, names: list[str]) -> list[Rule]:
+    lacking = {"lora_rank": "LoRA", "offload": "offloading", "recompute_layers": "way to recompute only some layers"}
+    lacking["document_len"] = "attention within documents"
+    rules = {name: only(trainer, name, AXES[name].default) for name in names}
+    return [
+        rule._replace(reason=f"{trainer} has no {lacking[name]}") if name in lacking else rule
+        for name, rule in rules.items()
+    ]
+
+
 def general_rules(trainer: Trainer) -> list[Rule]:
     return [rule for rule in RULES if rule not in trainer.waived_rules]
 
@@ -70,9 +83,9 @@ def rules_for(experiment: Experiment, device: str, system: System | None = None)
         rules.append(_TP_WITHIN_NODE)
     used = [column for column in LLAMA_OPTIONS if any(getattr(model.shape, column) for model in experiment.model)]
     rules += [_lacks(experiment.trainer, column) for column in used if column not in trainer.llama_options]
-    rules += [only(experiment.trainer, name, axis.default) for name, axis in AXES.items() if name not in trainer.axes]
-    rules += fp8_rules(system) if device == "cuda" and system else []
-    rules += [*trainer.rules(experiment), *(trainer.gpu_rules() if device == "cuda" else ())]
+    rules += _without_axes(experiment.trainer, [name for name in AXES if name not in trainer.axes])
+    rules += [*fp8_rules(system), *kernel_rules(system)] if device == "cuda" and system else []
+    rules += [*trainer.rules(experiment), *(trainer.gpu_rules() if device == "cuda" else trainer.cpu_rules())]
     rules += trainer.system_rules(experiment, system) if device == "cuda" and system else []
     if (longest := experiment.longest) and (largest := longest.max):
         rules.append(Rule("the first size is over longest.max", lambda run: size_of(run, longest.axis) <= largest))

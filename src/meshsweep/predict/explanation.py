@@ -13,6 +13,7 @@ from meshsweep.predict.prediction import Measured, machine_for, predict
 from meshsweep.predict.runs import as_arrays
 from meshsweep.predict.step_time import TERMS
 from meshsweep.spec.models.blocks import named_blocks
+from meshsweep.spec.models.operations import Adapter
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
 
@@ -50,6 +51,8 @@ def explain(run: Run, system: System, measured: Measured | None = None) -> list[
             "free": "below zero, it does not fit",
         }
         rows += _rows("device", "GiB", device, meanings)
+    if offloaded_gib := float(found.host_bytes[0]) / GIB:
+        rows += _rows("host", "GiB", {"offloaded": offloaded_gib}, {"offloaded": "by all the GPUs of a node"})
     return rows
 
 
@@ -71,6 +74,7 @@ def list_operations(run: Run, system: System) -> list[Row]:
             figures = {
                 "gflops": operation.flops / 1e9,
                 "weights": runs.local_weights(operation.weights),
+                **({"weights": operation.parameters} if isinstance(operation, Adapter) else {}),
                 "kept_mib": memory.kept_and_dropped(operation)[0] * runs.dtype_bytes / MIB,
                 "recomputed_share": runs.is_full + runs.is_selective * selected,
             }

@@ -13,6 +13,8 @@ from meshsweep.trainers import trainer_or_default
 # Where real trainers differ, an unknown one starts between them.
 UNKNOWN = Habits(
     splitter=SPLITTERS["even"],
+    logit_bytes=10,
+    fuses_head=1,
     keeps_gathered=0.3,
     keeps_activation=0.5,
     buffers_micro_batches=0.2,

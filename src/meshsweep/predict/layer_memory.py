@@ -8,13 +8,14 @@ import numpy as np
 from meshsweep.predict.experts import unevenness
 from meshsweep.predict.recomputation import checkpoint_by_operation, has_modules, repeated_by_name
 from meshsweep.predict.runs import Runs
-from meshsweep.spec.models.operations import Matmul, Operation, Values, is_present
+from meshsweep.spec.models.operations import Adapter, Elementwise, Matmul, Operation, Values, is_present
 
 
 class LayerBytes(NamedTuple):
     kept: Values  # for its backward pass
     working: Values  # what more it holds at the peak of that pass
     deferred: Values  # what a zero-bubble schedule keeps for the weights' pass, less `kept`
+    freed: Values  # what a checkpoint of the whole layer takes off `kept`, and brings back in its backward pass
 
 
 class LayerMemory:
@@ -22,6 +23,7 @@ class LayerMemory:
         self._runs, self._operations = runs, runs.operations(is_cpu)
         self._is_any_selective = bool(np.any(runs.is_selective))
         self._has_modules = has_modules(runs, self._operations) if self._is_any_selective else 0.0
+        self._is_plain_torch = bool(np.any(runs.habits.plain_norms) or np.any(runs.is_autocast))
 
     @functools.cached_property
     def _fullest_load(self) -> Values:
@@ -41,13 +43,33 @@ class LayerMemory:
                 dropped = runs.is_selective * share * kept
                 kept = kept - dropped
         kept = kept + operation.always_kept if is_present(operation.always_kept) else kept
+        if self._is_plain_torch:
+            kept = kept + self._copies(operation)
         return (kept * self._fullest_load, dropped * self._fullest_load) if operation.is_routed else (kept, dropped)
+
+    def _copies(self, operation: Operation) -> Values:
+        """What unfused norms and autocast keep beyond a fused kernel's needs."""
+        runs, fp32 = self._runs, 4 / self._runs.dtype_bytes
+        is_eager, is_trained = 1 - runs.is_compiled, 1 - runs.is_lora
+        # Each projection that is trained casts its input for itself.
+        if isinstance(operation, Adapter):
+            return is_eager * runs.is_autocast * operation.rows * operation.inputs * (1 - 1 / operation.projections)
+        if isinstance(operation, Matmul) and not operation.is_routed:
+            casts = is_eager * runs.is_autocast * is_trained * (len(operation.pieces) - 1)
+            return casts * operation.rows * operation.inputs
+        if not (isinstance(operation, Elementwise) and operation.is_norm):
+            return 0.0
+        width = 1 + runs.is_autocast * is_trained * (operation.name == "norm") * (fp32 - 1)
+        is_plain = runs.habits.plain_norms * is_eager * (1 - runs.is_fused_with_loss)
+        # The input in fp32, and its normalized copy for the weight's gradient.
+        return operation.elements * (is_plain * (fp32 - 1 + is_trained * width) + (1 - is_plain) * (width - 1))
 
     def _working(self, operation: Operation) -> Values:
         runs = self._runs
         if operation.is_routed:
             return operation.working * self._fullest_load
-        return operation.working + runs.habits.fresh_gradients * operation.weights.split / runs.weight_parts
+        fresh = runs.habits.fresh_gradients * (1 - runs.is_lora)
+        return operation.working + fresh * operation.weights.split / runs.weight_parts
 
     def _deferred(self, operations: list[Operation], kept: Values, stream: Values) -> Values:
         """Autograd also keeps each multiply's gradient. A trainer with its own multiplies keeps only their operands."""
@@ -73,10 +95,12 @@ class LayerMemory:
             needs = [self._working(each) for each in part if is_present(each.working)]
             working = functools.reduce(np.maximum, needs or [0.0])
             peak, kept = np.maximum(peak, working + dropped - kept), kept + own
-        # What a checkpoint of the whole layer drops comes back during the layer's backward pass.
-        freed = runs.is_full * (kept - stream)
+        dropped = 0.0
         if self._is_any_selective and np.any(habits.selective_by_operation):
             saved = stream + checkpoint_by_operation(operations, runs)[1]
-            freed = freed + runs.is_selective * habits.selective_by_operation * np.maximum(kept - saved, 0)
-        counts = kept - freed, stream + peak + freed, self._deferred(operations, kept - freed, stream)
+            dropped = runs.is_selective * habits.selective_by_operation * np.maximum(kept - saved, 0)
+        # Under autocast, the stream between the layers is in fp32.
+        freed = kept - stream * (1 + runs.is_autocast * (1 - runs.is_lora))
+        deferred = self._deferred(operations, kept - dropped - runs.is_full * freed, stream)
+        counts = kept - dropped, stream + peak + dropped, deferred, freed
         return LayerBytes(*(count * (runs.dtype_bytes * habits.activation_scale) for count in counts))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from meshsweep.predict.layer_memory import LayerMemory
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.operation_time import OperationTimes, Pair
 from meshsweep.predict.recomputation import checkpoint_by_operation, has_modules, repeated_by_name
@@ -20,6 +21,8 @@ class LayerTimes(OperationTimes):
     def __init__(self, runs: Runs, machine: Machine, near: Mapping[str, Values]) -> None:
         super().__init__(runs, machine, near)
         self._operations = runs.operations(machine.is_cpu)
+        layers = sum(each.count for each in runs.layers.values())
+        self._recomputed = runs.recomputed_share(layers / (runs.pp * runs.virtual))
 
     def _exposed_tensor_s(self, sent: Pair, matmul: Pair) -> Pair:
         """What the layer's multiplies do not hide of its tensor-parallel transfers."""
@@ -67,7 +70,7 @@ class LayerTimes(OperationTimes):
         drift_us = (runs.pp > 1) * runs.tp * (tuning.pipelined_tp_us * habits.pipelined_tp_drift)
         host_us = host_us + (runs.tp > 1) * (tuning.host_tp_us + drift_us)
         # These figures are for a layer of two parts.
-        host_s = host_us * (1 + runs.is_full / 3) * (len(block.parts) / 2e6 / habits.host_speed)
+        host_s = host_us * (1 + self._recomputed / 3) * (len(block.parts) / 2e6 / habits.host_speed)
         # A GPU works while the host issues the next kernels, so the slower of the two sets the pace.
         return host_s if self._machine.is_cpu else np.sqrt(np.sqrt((device_s**2) ** 2 + (host_s**2) ** 2)) - device_s
 
@@ -91,21 +94,31 @@ class LayerTimes(OperationTimes):
 
         terms = {name: forward + backward for name, (forward, backward) in pairs.items()}
         accumulated = runs.local_weights(runs.layers[kind].weights) * (
-            habits.accumulation_bytes * runs.gradient_bytes / 4
+            habits.accumulation_bytes * runs.gradient_bytes / 4 * (1 - runs.is_lora)
         )
         terms["elementwise"] = terms["elementwise"] + accumulated * self.seconds_per_byte
-        terms["recompute"] = runs.is_full * sum(forward for forward, _ in pairs.values())
+        forward_s = sum(forward for forward, _ in pairs.values())
+        terms["recompute"] = self._recomputed * forward_s
         if np.any(runs.is_selective):
             exposed = pairs["tensor_parallel"][0] / np.maximum(sent[0], 1e-30)
             terms["recompute"] = terms["recompute"] + runs.is_selective * self._selective_s(operations, times, exposed)
-        return terms | {"host": self._host_s(kind, sum(terms.values()))}
+        device_s = sum(terms.values())
+        if is_present(runs.offloads_activations):
+            terms["offload"] = self._offload_s(kind, forward_s, device_s - forward_s)
+        return terms | {"host": self._host_s(kind, device_s)}
+
+    def _offload_s(self, kind: str, *passes_s: Values) -> Values:
+        """A layer's activations go to the host in one pass, and come back in the other."""
+        runs, layer = self._runs, LayerMemory(self._runs, self._machine.is_cpu).layer(kind)
+        way_s = runs.offloads_activations * (layer.kept - self._recomputed * layer.freed) / self._machine.host_bandwidth
+        return sum(way_s - runs.habits.overlaps_offload * np.minimum(way_s, pass_s) for pass_s in passes_s)
 
     def embedding_s(self) -> Values:
         runs = self._runs
         stream_bytes = runs.tokens * runs.hidden * runs.dtype_bytes
         # Without a fresh gradient of the whole table, only the tokens' own rows are added to.
         table_bytes = runs.local_weights(runs.embedding) * (runs.habits.accumulation_bytes + runs.dtype_bytes)
-        moved_bytes = 4 * stream_bytes + runs.habits.fresh_gradients * table_bytes
+        moved_bytes = 4 * stream_bytes + runs.habits.fresh_gradients * (1 - runs.is_lora) * table_bytes
         patches_s = 4 * runs.tokens / runs.stream_parts * runs.patch_values * runs.hidden * self.seconds_per_flop
         return (
             moved_bytes * self.seconds_per_byte
@@ -122,6 +135,8 @@ class LayerTimes(OperationTimes):
         )
         logit_bytes = (_LOGIT_BYTES - (_LOGIT_BYTES - _FUSED_LOGIT_BYTES) * runs.is_fused_loss) * self.fusion
         logit_bytes = np.where(runs.habits.fp32_loss, logit_bytes, _LOGIT_PASSES * runs.dtype_bytes)
-        moved_bytes = tokens * vocab * logit_bytes + runs.local_weights(runs.head) * runs.habits.accumulation_bytes
+        is_trained = 1 - runs.is_lora
+        summed_bytes = is_trained * runs.local_weights(runs.head) * runs.habits.accumulation_bytes
+        moving_s = (tokens * vocab * logit_bytes + summed_bytes) * self.seconds_per_byte
         gather_s = 2 * has_tokens * self.tp.pass_s(tokens * runs.hidden * runs.dtype_bytes)
-        return sum(self.linear_s(tokens, runs.hidden, vocab)) + moved_bytes * self.seconds_per_byte + gather_s
+        return sum(self.linear_s(tokens, runs.hidden, vocab, is_trained)) + moving_s + gather_s

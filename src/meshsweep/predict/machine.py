@@ -18,6 +18,10 @@ _NOMINAL = {
     "cpu": {"peak_tflops": 0.05, "memory_bandwidth_gbs": 10.0, "fast_link_gbs": 1.0, "slow_link_gbs": 1.0},
     "cuda": {"peak_tflops": 300.0, "memory_bandwidth_gbs": 2000.0, "fast_link_gbs": 100.0, "slow_link_gbs": 20.0},
 }
+# PCIe 4, for a system that names no link. Copies of pinned memory reach this share of a link's rate.
+_HOST_LINK_GBS, _HOST_LINK_SHARE = 31.5, 0.75
+# The rest of a host's memory goes to the system, the processes and their data.
+HOST_MEMORY_SHARE = 0.9
 _CPU_TUNING = {
     "matmul_half_outputs": 2000,
     "matmul_half_depth": 10,
@@ -65,6 +69,10 @@ class Machine:
     fast_links: Any = 1  # that a GPU's fast bandwidth is split over: one to a switch, or one to each peer in a mesh
     fp8_speedup: Any = 1  # the FP8 peak over that of bf16
     fp8_copies: Any = 2  # of a weight with one scale: before Blackwell, the backward pass needs a transposed one too
+    is_pcie: Any = False
+    node_gpus: Any = 8
+    host_bandwidth: Any = _HOST_LINK_GBS * 1e9
+    host_capacity_bytes: Any = float("nan")
 
     def __getitem__(self, chosen: Any) -> "Machine":
         """For some of the runs, where its figures are arrays."""
@@ -93,6 +101,10 @@ class Machine:
             fast_links=1 if _is_rehearsal(system) else _fast_links(system),
             fp8_speedup=_fp8_speedup(system),
             fp8_copies=1 if system.generation in ("blackwell", "blackwell-ultra") else 2,
+            node_gpus=system.gpus_per_node or 8,
+            host_bandwidth=(system.host_link_gbs or _HOST_LINK_GBS) * _HOST_LINK_SHARE * 1e9,
+            host_capacity_bytes=(system.host_memory_gib or float("nan")) * HOST_MEMORY_SHARE * GIB,
+            is_pcie=system.fast_topology == "pcie" and not _is_rehearsal(system),
         )
 
 

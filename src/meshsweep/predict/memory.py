@@ -10,16 +10,18 @@ import scipy
 from meshsweep.files import GIB
 from meshsweep.predict.layer_memory import LayerMemory
 from meshsweep.predict.machine import Machine
-from meshsweep.predict.parameter_state import parameter_state
+from meshsweep.predict.parameter_state import frozen_bytes, parameter_state
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.models.blocks import norm_before
 from meshsweep.spec.models.operations import Values, is_present
 
 _DEGREES_OF_FREEDOM = 4
+# The gradients that DeepSpeed's bf16 optimizer copies into one tensor to reduce them.
+_DEEPSPEED_BUCKET = 500_000_000
 KINDS = {
-    "weights": "in the model's dtype",
+    "weights": "in the model's dtype, or frozen in their own",
     "gradients": "summed over the micro-batches",
-    "optimizer": "master weights and AdamW's two moments",
+    "optimizer": "master weights and the optimizer's moments",
     "activations": "kept for the backward pass, of every micro-batch in flight",
     "logits": "the output head's, with the loss's work on them",
     "gathered": "whole weights and gradients of the layers at work, under ZeRO 2 and 3",
@@ -29,12 +31,16 @@ KINDS = {
 
 
 class Peak(NamedTuple):
-    """Short-lived bytes at one point of the backward pass. The names are those of `KINDS`."""
+    """Short-lived bytes at one point of the backward pass. The first four names are those of `KINDS`."""
 
     activations: Values
     logits: Values
     gathered: Values
     temporaries: Values
+    due: Values  # the share of the step's gradients that does not exist yet
+
+
+_SHORT_LIVED = Peak._fields[:4]
 
 
 def _in_flight(runs: Runs) -> Values:
@@ -49,9 +55,12 @@ def _in_flight(runs: Runs) -> Values:
 
 
 def _state_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
-    parameters, shard = runs.rank_parameters + runs.rank_routed, runs.rank_shard
+    parameters, shard = sum(runs.rank_trained), runs.rank_shard
     state = parameter_state(runs, machine)._asdict()
-    return {kind: parameters * copies.whole + shard * copies.sharded for kind, copies in state.items()}
+    found = {kind: parameters * copies.whole + shard * copies.sharded for kind, copies in state.items()}
+    if is_present(runs.lora_rank):
+        found["weights"] = found["weights"] + frozen_bytes(runs) * (1 - runs.offloads_weights)
+    return found
 
 
 def _buffer_bytes(runs: Runs) -> Values:
@@ -75,11 +84,18 @@ class _Layers(NamedTuple):
     deferred: Values
     last_working: Values
     last_parameters: Values
+    offloaded: Values  # to the host, and so not in `kept`
 
 
 def _layers(runs: Runs, machine: Machine) -> _Layers:
     memory, size = LayerMemory(runs, machine.is_cpu), runs.dtype_bytes
     found = [(layers, memory.layer(kind)) for kind, layers in runs.layers.items()]
+    share = runs.recomputed_share(runs.rank_layers / runs.virtual)
+    # The last layer is recomputed only if all are.
+    found = [
+        (layers, one._replace(kept=one.kept - share * one.freed, working=one.working + (share == 1) * one.freed))
+        for layers, one in found
+    ]
     kept = sum(layers.on_rank * one.kept for layers, one in found)
     deferred = sum(layers.on_rank * one.deferred for layers, one in found)
     # A trainer may leave its last stage with the head alone.
@@ -104,7 +120,12 @@ def _layers(runs: Runs, machine: Machine) -> _Layers:
         is_later = is_here & (layers.last_index > last_index)
         parameters = np.where(is_later, runs.local_weights(layers.weights), parameters)
         last_index = np.where(is_later, layers.last_index, last_index)
-    return _Layers(kept, deferred, working, parameters)
+    offloaded: Values = 0.0
+    if is_present(runs.offloads_activations):
+        # One layer's stay for its backward pass, and those of the next if they move meanwhile.
+        staying = (1 + runs.habits.overlaps_offload) / np.maximum(runs.rank_layers, 1)
+        offloaded = runs.offloads_activations * kept * np.maximum(1 - staying, 0)
+    return _Layers(kept - offloaded, deferred, working, parameters, offloaded)
 
 
 class _Output(NamedTuple):
@@ -140,6 +161,16 @@ def _output(runs: Runs) -> _Output:
     )
 
 
+def _freed_gradients(runs: Runs) -> Values:
+    """The share of the gradients' memory that is free when the step's last backward pass begins."""
+    if not is_present(runs.habits.frees_gradients):
+        return 0.0
+    beside_shard = runs.habits.deepspeed_zero1 * (runs.dtype_bytes == 4) * runs.shards / (runs.shards + 1)
+    stage = runs.zero_stage
+    share = np.select([stage == 0, stage == 1, stage == 3], [runs.dp == 1, beside_shard, 1])
+    return runs.habits.frees_gradients * (runs.micro_batches == 1) * share
+
+
 def _moments(runs: Runs, machine: Machine) -> list[Peak]:
     """The points of the backward pass at which memory could be at its fullest."""
     habits, size, first, last = runs.habits, runs.dtype_bytes, runs.is_first, runs.is_last
@@ -158,14 +189,15 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
     stream_bytes = runs.head_tokens * runs.hidden * size
 
     whole_weight = size * (runs.zero_stage == 3) * (1 - runs.is_kept_whole)
-    whole_gradient = runs.gradient_bytes * (runs.zero_stage >= 2) * (1 - runs.is_kept_whole)
+    is_trained = 1 - runs.is_lora
+    whole_gradient = runs.gradient_bytes * (runs.zero_stage >= 2) * (1 - runs.is_kept_whole) * is_trained
     # The previous micro-batch's last gradient bucket is still being reduced.
     carried = (runs.micro_batches > 1) * np.where(first, embedding, layer)
     is_tied = runs.is_tied * (runs.pp == 1)
     # There is one scratch tensor for each shape, which all experts share.
     of_kinds = ((each.count > 0) * runs.local_weights(each.weights._replace(routed=0)) for each in runs.layers.values())
-    scratch = habits.gradient_scratch * size * functools.reduce(np.maximum, of_kinds)
-    fresh = size * (1 - habits.half_gradients) * habits.fresh_gradients
+    scratch = habits.gradient_scratch * is_trained * size * functools.reduce(np.maximum, of_kinds)
+    fresh = size * (1 - habits.half_gradients) * habits.fresh_gradients * is_trained
     tied_bytes = is_tied * head * fresh * (1 - habits.gradient_scratch)
     # Autograd adds up the gradients of a weight that is used twice into a third tensor.
     sums = np.where((tied_bytes > 0) | (runs.decoder_seq > 0), 3, 1)
@@ -179,23 +211,31 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
     head_sum = last * head * (1 - habits.fresh_gradients)
     head_weights = last * whole_weight * (head + layer)
     head_gradient = last * (head * fresh + stream_bytes)
+    is_freed = _freed_gradients(runs)
+    of_head = is_freed * is_trained * last * head / (runs.rank_parameters + runs.rank_routed)
+    # Without shards, the fresh gradient is then the lasting one.
+    if np.any(is_own := is_freed * (runs.zero_stage == 0)):
+        head_gradient, fresh = head_gradient - is_own * last * head * fresh, fresh * (1 - is_own * (1 - is_tied))
     loss_backward = Peak(
         activations=activations,
         logits=earlier + head_bytes + output.working,
         gathered=whole_gradient * (carried + runs.is_head_fused * head_sum) + last * whole_weight * head,
         temporaries=scratch,
+        due=is_freed,
     )
     head_backward = Peak(
         activations=activations,
         logits=earlier + head_bytes + output_bytes * (1 - runs.is_fused_loss),
         gathered=whole_gradient * (carried + head_sum) + head_weights,
         temporaries=scratch + head_gradient,
+        due=is_freed - of_head,
     )
     head_reduction = Peak(
         activations=activations,
         logits=earlier + output_bytes,
         gathered=whole_gradient * (carried + np.maximum(last * (1 - is_tied) * head, head_sum)) + head_weights,
         temporaries=scratch + head_gradient,
+        due=is_freed - of_head,
     )
     last_layer_backward = Peak(
         activations=activations,
@@ -203,6 +243,7 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
         gathered=whole_gradient * (layer + sent_before + is_tied * head_sum)
         + whole_weight * (2 * layer + is_tied * head),
         temporaries=scratch + last_layer + tied_bytes,
+        due=is_freed - of_head,
     )
     embedding_bucket = embedding * np.maximum(1 - (sums - 1) * size / 4 * habits.fresh_gradients, 0)
     embedding_backward = Peak(
@@ -210,15 +251,26 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
         logits=earlier,
         gathered=first * (whole_weight * embedding + whole_gradient * (layer + embedding_bucket)),
         temporaries=scratch + first * (embedding * fresh * sums + stream_bytes),
+        due=0.0,
     )
-    return [loss_backward, head_backward, head_reduction, last_layer_backward, embedding_backward]
+    moments = [loss_backward, head_backward, head_reduction, last_layer_backward, embedding_backward]
+    if np.any(is_freed):
+        # Gradients may grow faster than the activations shrink, so the first layer counts too.
+        one_layer = layers.kept / np.maximum(runs.rank_layers, 1)
+        of_rest = is_trained * (layer + (1 - is_tied) * embedding) / (runs.rank_parameters + runs.rank_routed)
+        moments.append(last_layer_backward._replace(activations=one_layer, due=is_freed * of_rest))
+    if np.any(is_copied := habits.deepspeed_zero1 * (runs.zero_stage == 1) * (size < 4)):
+        bucket = np.minimum(sum(runs.rank_trained), _DEEPSPEED_BUCKET) * runs.gradient_bytes
+        moments.append(Peak(0.0, 0.0, 0.0, temporaries=is_copied * bucket, due=0.0))
+    return moments
 
 
 def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
     """By kind, at the worst moment of the worst rank."""
     lasting = _state_bytes(runs, machine) | {"buffers": _buffer_bytes(runs)}
     moments = _moments(runs, machine)
-    *totals, held = np.broadcast_arrays(*map(sum, moments), sum(lasting.values()))
+    sums = (sum(peak[:4]) - peak.due * lasting["gradients"] for peak in moments)
+    *totals, held = np.broadcast_arrays(*sums, sum(lasting.values()))
     rank = (held + functools.reduce(np.maximum, totals)).argmax(0)
     worst = (rank, *np.indices(rank.shape, sparse=True))
 
@@ -228,12 +280,22 @@ def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
     moment = np.argmax([total[worst] for total in totals], 0)
     changing = {kind: np.choose(moment, [of_worst(getattr(peak, kind)) for peak in moments]) for kind in Peak._fields}
     found = {kind: of_worst(values) for kind, values in lasting.items()} | changing
+    found["gradients"] = found["gradients"] * (1 - found["due"])
     return {kind: found[kind] * runs.habits.memory_scale for kind in KINDS}
+
+
+def host_bytes(runs: Runs, machine: Machine) -> Values:
+    """What the GPUs of the fullest node offload."""
+    if not (is_present(runs.offloads_optimizer) or is_present(runs.offloads_activations)):
+        return 0.0
+    found = runs.rank_shard * sum(copies.on_host for copies in parameter_state(runs, machine))
+    found = found + runs.offloads_weights * frozen_bytes(runs) + _layers(runs, machine).offloaded * _in_flight(runs)
+    return found.max(0) * np.minimum(runs.gpus, machine.node_gpus)
 
 
 def used_bytes(peak: dict[str, Values], machine: Machine, runs: Runs | None = None) -> Values:
     """With the device's own overhead, which decides whether a run fits."""
-    fragmenting = sum(peak[kind] for kind in Peak._fields)
+    fragmenting = sum(peak[kind] for kind in _SHORT_LIVED)
     if runs is not None:
         # A pipeline's micro-batches take over each other's blocks, so only one of them fragments.
         fragmenting = fragmenting - peak["activations"] * (1 - 1 / np.minimum(runs.pp, runs.micro_batches))

@@ -8,6 +8,9 @@ from meshsweep.predict.machine import Machine
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.models.operations import Values
 
+# A ring of more than two GPUs on PCIe passes through the CPUs, whose bridges and sockets its transfers share.
+_SHARED_PCIE = 0.6
+
 
 @dataclass(frozen=True)
 class Group:
@@ -25,7 +28,7 @@ class Group:
 def _usable_share(machine: Machine, near: Values) -> Values:
     """The usable share of a GPU's fast bandwidth. In a mesh, a group has only the links between its own members."""
     if np.all(machine.fast_links == 1):
-        return 1.0
+        return np.where(machine.is_pcie * (near > 2), _SHARED_PCIE, 1) if np.any(machine.is_pcie) else 1.0
     # A rank that is alone in its domain uses no fast link, so the mesh does not limit it.
     return np.where(near > 1, np.clip(near - 1, 1, machine.fast_links) / machine.fast_links, 1)
 

@@ -10,6 +10,7 @@ from meshsweep.predict.machine import Machine
 from meshsweep.predict.network import group
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.models.operations import (
+    Adapter,
     AttentionKernel,
     Elementwise,
     ExpertExchange,
@@ -17,6 +18,7 @@ from meshsweep.spec.models.operations import (
     Operation,
     TensorCollectives,
     Values,
+    is_present,
 )
 
 # Flash attention reaches half of its rate at this many keys, and its backward pass takes 2.5 forward passes.
@@ -28,6 +30,10 @@ _MERGE_PASSES = 3
 _COMPILED_SHARE = 0.45
 # Eager casts to FP8 take this many times the passes of fused ones.
 _EAGER_CASTS = 6
+# Reads and writes of an adapter's input and of its output in each pass: casting, scaling and adding are kernels too.
+_ADAPTER_PASSES = (4, 6)
+# LLM.int8 quantizes a multiply's input, sets its outliers apart, and scales a 32-bit output.
+_INT8_PASSES = 5
 Pair = tuple[Values, Values]
 
 
@@ -38,7 +44,7 @@ class OperationTimes:
         self.seconds_per_byte = 1 / (machine.memory_bandwidth * self._tuning.memory_efficiency)
         self._seconds_per_element = runs.dtype_bytes * self.seconds_per_byte
         # What is left of the passes over memory, of kernels within a module and of those between modules.
-        self.fusion = 1 - (1 - _COMPILED_SHARE) * runs.is_compiled
+        self.fusion = 1 - (1 - _COMPILED_SHARE) * np.maximum(runs.is_compiled, runs.is_fused_with_loss)
         self.layer_fusion = 1 - (1 - self.fusion) * runs.habits.compiles_layers
         self.tp, self.cp = group(machine, runs.tp, near["tp"]), functools.partial(group, machine, runs.cp, near["cp"])
         self._near_cp = near["cp"]
@@ -47,6 +53,8 @@ class OperationTimes:
         """Seconds by the step's terms. A transfer's are those before anything hides it."""
         if isinstance(operation, Matmul):
             return self._matmul(operation)
+        if isinstance(operation, Adapter):
+            return {"elementwise": self._adapter_s(operation)}
         if isinstance(operation, Elementwise):
             return {"elementwise": self._elementwise_s(operation)}
         if isinstance(operation, AttentionKernel):
@@ -75,15 +83,17 @@ class OperationTimes:
         is_fused = np.maximum(self._runs.is_compiled, self._runs.habits.fp8_activations)
         return self._runs.habits.fp8_cast_bytes * np.where(is_fused, 1, _EAGER_CASTS) * self.seconds_per_byte / 2
 
-    def linear_s(self, rows: Values, inputs: Values, outputs: Values, speedup: Values = 1.0) -> Pair:
+    def linear_s(
+        self, rows: Values, inputs: Values, outputs: Values, is_trained: Values, speedup: Values = 1.0
+    ) -> Pair:
         """A roofline whose efficiency grows with the number of outputs and with the length of the sums."""
         area, depth = self._tuning.matmul_half_outputs, self._tuning.matmul_half_depth
         sizes = rows * outputs, rows * inputs, inputs * outputs
         floor_s = (sizes[0] + sizes[1] + sizes[2]) * self._seconds_per_element
         rate = 2 * self.seconds_per_flop / speedup
         forward = (sizes[0] + area) * (inputs + depth) * rate
-        backward = ((sizes[1] + area) * (outputs + depth) + (sizes[2] + area) * (rows + depth)) * rate
-        return np.maximum(forward, floor_s), np.maximum(backward, 2 * floor_s)
+        backward = ((sizes[1] + area) * (outputs + depth) + is_trained * (sizes[2] + area) * (rows + depth)) * rate
+        return np.maximum(forward, floor_s), np.maximum(backward, (1 + is_trained) * floor_s)
 
     def _matmul(self, matmul: Matmul) -> dict[str, Pair]:
         runs, tuning, habits = self._runs, self._tuning, self._runs.habits
@@ -101,8 +111,24 @@ class OperationTimes:
             weights = 2 * runs.local_weights(matmul.weights) * (1 - habits.fp8_activations)
             cast_s = is_fp8 * (rows * (matmul.inputs + outputs) + weights) * self._cast_s
             casts = {"elementwise": (cast_s, cast_s)}
+        if is_present(runs.frozen_bytes):
+            cast_s = self._thawing_s(matmul, rows) + casts.get("elementwise", (0.0,))[0]
+            casts = {"elementwise": (cast_s, cast_s)}
         term = "experts" if matmul.is_routed or matmul.is_router else "matmul"
-        return {term: self.linear_s(padded, matmul.inputs, outputs, speedup)} | casts
+        return {term: self.linear_s(padded, matmul.inputs, outputs, matmul.is_trained, speedup)} | casts
+
+    def _thawing_s(self, matmul: Matmul, rows: Values) -> Values:
+        """Each pass turns frozen weights of another size into the model's dtype."""
+        runs, size = self._runs, self._runs.frozen_bytes
+        weights = runs.local_weights(matmul.weights) * (size + runs.dtype_bytes)
+        activations = (size == 1) * _INT8_PASSES * rows * (matmul.inputs + matmul.outputs) * runs.dtype_bytes
+        return (size > 0) * (size != runs.dtype_bytes) * (weights + activations) * self.seconds_per_byte
+
+    def _adapter_s(self, adapter: Adapter) -> Pair:
+        moved = adapter.rows * (_ADAPTER_PASSES[0] * adapter.inputs + _ADAPTER_PASSES[1] * adapter.outputs)
+        fusion = 1 - (1 - _COMPILED_SHARE) * self._runs.is_compiled
+        moving_s, multiplying_s = moved * fusion * self._seconds_per_element, adapter.flops * self.seconds_per_flop
+        return moving_s + multiplying_s, moving_s + 2 * multiplying_s
 
     def _elementwise_s(self, kernel: Elementwise) -> Pair:
         elements = kernel.elements * self._busiest_load if kernel.is_routed else kernel.elements
@@ -113,8 +139,9 @@ class OperationTimes:
     def _attention_s(self, kernel: AttentionKernel) -> Pair:
         runs, tuning, seq_len = self._runs, self._tuning, kernel.seq_len
         # A window of w sees as many pairs as a causal mask does on a sequence of 2w - w^2 / seq_len.
-        keys = kernel.window * (2 - kernel.window / seq_len)
-        speed = runs.habits.attention_speed * (1 + runs.habits.uses_flash2 * (tuning.flash2_efficiency - 1))
+        keys = kernel.window * (2 - kernel.window / kernel.span)
+        uses_flash2 = runs.habits.uses_flash2 * (1 - runs.has_kernel) + runs.is_flash2
+        speed = runs.habits.attention_speed * (1 + uses_flash2 * (tuning.flash2_efficiency - 1))
         rate = self._machine.peak_flops * tuning.attention_efficiency * speed
         flash = kernel.flops_per_key * ((keys + _ATTENTION_HALF_KEYS) * (1 - kernel.is_causal / 2) / rate)
         if not np.any(kernel.makes_scores):
@@ -139,8 +166,8 @@ class OperationTimes:
         exchange_s = 2 * ulysses.latency_s + 2 * (query + key) * width_bytes * share * ulysses.link_seconds_per_byte
         ring = runs.cp / runs.ulysses
         # Under a window nothing goes round: each of a rank's two pieces fetches the keys that it reaches, and waits.
-        goes_round = kernel.window >= kernel.seq_len
-        reach = np.minimum(2 * kernel.window / kernel.seq_len * ring / np.maximum(ring - 1, 1), 1)
+        goes_round = kernel.window >= kernel.span
+        reach = np.minimum(2 * kernel.window / kernel.span * ring / np.maximum(ring - 1, 1), 1)
         ring_s = group(self._machine, ring, np.minimum(self._near_cp / near, ring)).pass_s(
             2 * key * width_bytes * ring * reach
         )
@@ -149,7 +176,7 @@ class OperationTimes:
         back_s = ring_s * (1 + goes_round * 4 / runs.dtype_bytes)
         # Every further block is one more kernel that starts slowly, and its result is added to those before.
         blocks = goes_round * (ring - 1) * (1 - runs.is_summa)
-        starts = blocks * _ATTENTION_HALF_KEYS / (kernel.seq_len + _ATTENTION_HALF_KEYS)
+        starts = blocks * _ATTENTION_HALF_KEYS / (kernel.span + _ATTENTION_HALF_KEYS)
         merge_s = blocks * _MERGE_PASSES * width_bytes * self.seconds_per_byte
         split = starts * kernel_s[0] + merge_s * query, starts * kernel_s[1] + merge_s * (query + 2 * key)
         return (

@@ -8,8 +8,8 @@ import numpy as np
 from meshsweep.files import GIB
 from meshsweep.predict.correction import log_factor
 from meshsweep.predict.figures import CHUNK
-from meshsweep.predict.machine import Machine, is_cpu, missing_for_time
-from meshsweep.predict.memory import fit_chance, peak_bytes, used_bytes
+from meshsweep.predict.machine import HOST_MEMORY_SHARE, Machine, is_cpu, missing_for_time
+from meshsweep.predict.memory import fit_chance, host_bytes, peak_bytes, used_bytes
 from meshsweep.predict.runs import Runs, as_arrays
 from meshsweep.predict.step_time import COMPUTE_TERMS, TERMS, step_terms
 from meshsweep.spec.models.operations import Values
@@ -26,6 +26,7 @@ UNCALIBRATED_INTERVAL = (-0.5, 1.6)
 _USUAL_WAITING = 0.25
 # What is left in doubt about a run's memory, in log units, once the peak of its tensors has been measured.
 _DOUBT_OF_OVERHEAD = 0.03
+_PROCESS_GIB = 4
 _MAX_LAYERS = 100_000
 
 # Seconds for the parts of some runs, as `step_terms` takes them.
@@ -38,6 +39,8 @@ class Prediction:
     memory_bytes: dict[str, Values]
     used_bytes: Values
     fit_chance: Values = None  # 1 where the device's memory is unknown
+    host_bytes: Values = None  # what the fullest node's GPUs offload
+    host_fullness: Values = None  # 0 where the host's memory is unknown
 
     @property
     def step_time_s(self) -> Values:
@@ -57,7 +60,10 @@ def _evaluate_chunk(runs: Runs, machine: Machine, measured: Mapping[str, Values]
     used = used_bytes(memory, machine, runs)
     terms = step_terms(runs, machine, used, measured)
     chance = np.nan_to_num(fit_chance(np.log(used / machine.capacity_bytes), runs.habits.memory_doubt), nan=1)
-    return Prediction({name: np.broadcast_to(value, len(runs)) for name, value in terms.items()}, memory, used, chance)
+    offloaded = np.broadcast_to(host_bytes(runs, machine), len(runs))
+    fullness = np.nan_to_num(offloaded / machine.host_capacity_bytes)
+    terms = {name: np.broadcast_to(value, len(runs)) for name, value in terms.items()}
+    return Prediction(terms, memory, used, chance * (fullness <= 1), offloaded, fullness)
 
 
 def evaluate(runs: Runs, machine: Machine, measured: Mapping[str, Values] | None = None) -> Prediction:
@@ -72,8 +78,8 @@ def evaluate(runs: Runs, machine: Machine, measured: Mapping[str, Values] | None
         {name: np.concatenate([getattr(part, field)[name] for part in parts]) for name in getattr(parts[0], field)}
         for field in ("terms_s", "memory_bytes")
     )
-    used, chance = (np.concatenate([getattr(part, field) for part in parts]) for field in ("used_bytes", "fit_chance"))
-    return Prediction(terms, memory, used, chance)
+    others = ("used_bytes", "fit_chance", "host_bytes", "host_fullness")
+    return Prediction(terms, memory, *(np.concatenate([getattr(part, field) for part in parts]) for field in others))
 
 
 def machine_for(system: System, runs: Sequence[Run]) -> Machine:
@@ -192,6 +198,11 @@ def _own_columns(runs: Sequence[Run], system: System, measured: Measured | None)
             share = row["predicted_tok/s/gpu"] / peak_tflops / 1e10
             row["predicted_mfu"] = share * run.flops_per_token()
             row["predicted_mfu_causal"] = share * run.flops_per_token(causal=True)
+    own_rows = [row for row in rows if "predicted_system" in row]
+    for index in np.flatnonzero(found.host_bytes).tolist():
+        own_rows[index]["predicted_host_memory_gib"] = float(found.host_bytes[index]) / GIB
+        if found.host_fullness[index] > 1:
+            own_rows[index]["predicted_reason"] = f"it offloads too much for a host of {system.host_memory_gib:g} GiB"
     return rows
 
 
@@ -234,3 +245,12 @@ def on_system(results: Mapping[Run, Row], system: System) -> dict[Run, Row]:
     return {
         run: row for run, row in results.items() if row.get("imported") or row.get("system", system.name) == system.name
     }
+
+
+def host_need_gib(run: Run, system: System) -> float:
+    """What to ask of a node for a run that offloads, with room for its processes. 0 for any other run."""
+    if run.layout.offload == "none" or why_unpredictable(run):
+        return 0.0
+    ranks = run.layout.gpus // system.nodes_for(run.layout.gpus)
+    needed_gib = float(predict([run], system, {}).host_bytes[0]) / GIB / HOST_MEMORY_SHARE + _PROCESS_GIB * ranks
+    return round(min(needed_gib, system.host_memory_gib or needed_gib), 1)

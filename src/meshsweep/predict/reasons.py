@@ -24,6 +24,7 @@ _SPENT_ON = {
     "pipeline_transfer": "transfers between pipeline stages",
     "pipeline_bubble": "the pipeline's bubble",
     "data_parallel": "data-parallel transfers",
+    "offload": "offloading to the host",
     "crowding": "crowded memory or cores",
     "correction": "what calibration found beyond the model",
 }

@@ -14,13 +14,16 @@ from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.blocks import Block
 from meshsweep.spec.models.counts import embedding_totals, head_totals
 from meshsweep.spec.models.families import FAMILIES, anatomy_of
-from meshsweep.spec.models.operations import Operation, RankLoad, Values, Weights, is_present
+from meshsweep.spec.models.operations import Adapter, Operation, RankLoad, Values, Weights, is_present
 from meshsweep.spec.models.shape import DTYPE_BYTES, Dtype, Shape
 from meshsweep.spec.run import Run
 from meshsweep.spec.sequence import FUSED_PIECE_TOKENS, FUSED_PIECES, LEAST_FUSED_PIECES
 from meshsweep.spec.settings.system import System
 
 _GRADIENT_BYTES = {"": 0, "bf16": 2, "fp32": 4}
+_MOMENT_BYTES = {"adamw": 8, "adamw_bf16": 4, "adamw_8bit": 2, "muon": 4}
+# 64 weights of 4 bits share a scale in fp32.
+_FROZEN_BYTES = {0: 0, 4: 0.5 + 4 / 64, 8: 1, 16: 2, 32: 4}
 
 
 @dataclass
@@ -71,6 +74,19 @@ class Runs:
     is_fp8: Values
     is_fine_fp8: Values
     grad_dtype_bytes: Values  # 0 for the trainer's default
+    recompute_layers: Values  # 0 for all
+    offloads_optimizer: Values
+    offloads_weights: Values
+    offloads_activations: Values
+    has_kernel: Values
+    is_flash2: Values
+    moment_bytes: Values  # beside master weights
+    is_muon: Values
+    has_master: Values
+    lora_rank: Values
+    adapts_all: Values
+    frozen_bytes: Values  # 0 for the trainer's default
+    document_len: Values
     rank: Values  # [ranks, runs]: the pipeline ranks of `layers.Pipeline`, of which the first is rank 0
     habits: Any
     # What only a study has: cp as SUMMA's second axis, and each axis's ranks within a fast domain
@@ -101,8 +117,11 @@ class Runs:
             expert_tp=self.expert_tp,
             is_plain_attention=self.is_plain,
             lacks_bias_kernel=is_cpu,
+            document_len=self.document_len,
+            lora_rank=self.lora_rank,
+            adapts_all=self.adapts_all,
             keeps_gathered=habits.keeps_gathered * (1 - self.is_summa),
-            keeps_activation=habits.keeps_activation,
+            keeps_activation=habits.keeps_activation * (1 - self.is_fused_with_loss),
             qkv_copies=habits.qkv_copies,
             keeps_expert_outputs=habits.keeps_expert_outputs,
         )
@@ -117,6 +136,10 @@ class Runs:
             blocks = {kind: layers.block for kind, layers in self.layers.items()}
             self._operations[is_cpu] = {kind: each.operations(self.load(each, is_cpu)) for kind, each in blocks.items()}
         return self._operations[is_cpu]
+
+    @functools.cached_property
+    def gpus(self) -> Values:
+        return self.dp * self.tp * self.pp * self.cp
 
     @functools.cached_property
     def tokens(self) -> Values:
@@ -160,13 +183,45 @@ class Runs:
 
     @functools.cached_property
     def reduced_bytes(self) -> Values:
-        return np.where(self.grad_dtype_bytes, self.grad_dtype_bytes, self.habits.reduced_bytes)
+        usual = np.where(self.lacks_master, self.dtype_bytes, self.habits.reduced_bytes)
+        return np.where(self.grad_dtype_bytes, self.grad_dtype_bytes, usual)
 
     @functools.cached_property
     def gradient_bytes(self) -> Values:
         is_given = self.grad_dtype_bytes * self.habits.sums_in_grad_dtype
         summed = np.where(is_given, self.grad_dtype_bytes, self.habits.gradient_bytes)
-        return np.maximum(summed, self.dtype_bytes)
+        return np.maximum(summed * (1 - self.lacks_master), self.dtype_bytes)
+
+    @functools.cached_property
+    def lacks_master(self) -> Values:
+        """Weights in fp32 are their own master copy."""
+        return (1 - self.has_master) * (self.dtype_bytes < 4)
+
+    @functools.cached_property
+    def is_lora(self) -> Values:
+        return (self.lora_rank > 0) * 1.0
+
+    @functools.cached_property
+    def frozen_weight_bytes(self) -> Values:
+        usual = self.dtype_bytes + self.habits.freezes_master * self.has_master * (4 - self.dtype_bytes)
+        return np.where(self.frozen_bytes, self.frozen_bytes, usual)
+
+    @functools.cached_property
+    def is_fused_with_loss(self) -> Values:
+        return self.is_fused_loss * self.habits.fuses_with_loss if np.any(self.habits.fuses_with_loss) else 0.0
+
+    @functools.cached_property
+    def is_autocast(self) -> Values:
+        if not np.any(self.habits.autocasts):
+            return 0.0
+        return self.habits.autocasts * self.has_master * (self.dtype_bytes < 4) * (self.zero_stage == 0)
+
+    def recomputed_share(self, stage_layers: Values) -> Values:
+        """Of a stage with this many layers, under `recompute: full`."""
+        if not is_present(self.recompute_layers):
+            return self.is_full
+        share = np.minimum(self.recompute_layers / np.maximum(stage_layers, 1), 1)
+        return self.is_full * np.where(self.recompute_layers, share, 1)
 
     @functools.cached_property
     def is_kept_whole(self) -> Values:
@@ -199,18 +254,35 @@ class Runs:
         )
 
     @functools.cached_property
-    def rank_parameters(self) -> Values:
-        """All other parameters on each rank."""
+    def rank_ends(self) -> Values:
+        """The parameters of the embedding and the head on each rank."""
         head = self.local_weights(self.head) - self.is_tied * (self.pp == 1) * self.head.split / self.weight_parts
-        layers = sum(
-            each.on_rank * self.local_weights(each.weights._replace(routed=0)) for each in self.layers.values()
+        return self.is_first * self.local_weights(self.embedding) + self.is_last * head
+
+    @functools.cached_property
+    def rank_parameters(self) -> Values:
+        """All but those of routed experts."""
+        layers = (each.on_rank * self.local_weights(each.weights._replace(routed=0)) for each in self.layers.values())
+        return sum(layers) + self.rank_ends
+
+    @functools.cached_property
+    def rank_trained(self) -> tuple[Values, Values]:
+        """The parameters that get gradients on each rank: all but those of routed experts, and those."""
+        if not is_present(self.lora_rank):
+            return self.rank_parameters, self.rank_routed
+        adapters = sum(
+            self.layers[kind].on_rank * operation.parameters
+            for kind, parts in self.operations(False).items()
+            for part in parts
+            for operation in part
+            if isinstance(operation, Adapter)
         )
-        return layers + self.is_first * self.local_weights(self.embedding) + self.is_last * head
+        return adapters + (1 - self.is_lora) * self.rank_parameters, (1 - self.is_lora) * self.rank_routed
 
     @functools.cached_property
     def rank_shard(self) -> Values:
         """The parameters that a rank updates."""
-        return self.rank_parameters / self.shards + self.rank_routed / self.expert_shards
+        return self.rank_trained[0] / self.shards + self.rank_trained[1] / self.expert_shards
 
 
 @functools.lru_cache(maxsize=4096)
@@ -241,7 +313,7 @@ def layout_quantities(layout: Layout, shape: Shape) -> dict[str, float]:
         "cp": layout.cp,
         "samples": layout.micro_batch_size,
         "micro_batches": layout.batch_accumulation_per_replica,
-        "zero_stage": layout.zero_stage if shards * expert_shards > 1 else 0,
+        "zero_stage": layout.zero_stage if shards * expert_shards > 1 or layout.offloads_state else 0,
         "shards": shards,
         "is_sequence_parallel": layout.sequence_parallel,
         "ulysses": layout.ulysses_ranks(shape) if layout.cp > 1 else 1,
@@ -265,6 +337,19 @@ def layout_quantities(layout: Layout, shape: Shape) -> dict[str, float]:
         "is_fp8": layout.fp8 != "none",
         "is_fine_fp8": layout.fp8 not in ("none", "tensorwise"),
         "grad_dtype_bytes": _GRADIENT_BYTES[layout.grad_dtype],
+        "recompute_layers": layout.recompute_layers,
+        "offloads_optimizer": layout.offloads_state,
+        "offloads_weights": layout.offload == "all",
+        "offloads_activations": layout.offload == "activations",
+        "has_kernel": layout.attention_kernel != "",
+        "is_flash2": layout.attention_kernel == "fa2",
+        "moment_bytes": _MOMENT_BYTES[layout.optimizer],
+        "is_muon": layout.optimizer == "muon",
+        "has_master": layout.master_weights,
+        "lora_rank": layout.lora_rank,
+        "adapts_all": layout.lora_targets == "all",
+        "frozen_bytes": _FROZEN_BYTES.get(layout.frozen_bits, 0),
+        "document_len": layout.document_len,
     }
 
 

@@ -8,6 +8,7 @@ from meshsweep.predict.experts import near_expert_ranks
 from meshsweep.predict.layer_time import LayerTimes
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.network import group, near_ranks
+from meshsweep.predict.parameter_state import frozen_bytes
 from meshsweep.predict.pipelines import bubble_and_pace_s
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.models.operations import Values, is_present
@@ -21,7 +22,7 @@ TERMS = {
     "recompute": "forward passes that are repeated",
     "measured_layers": "the layers, as a layer benchmark timed them",
     "embedding_and_head": "the embedding, the output head and the loss",
-    "optimizer": "clipping and AdamW",
+    "optimizer": "clipping, and the update of the weights",
     "host": "waiting for the host to issue kernels",
     "tensor_parallel": "tensor-parallel transfers that nothing hides",
     "context_parallel": "context-parallel transfers that nothing hides, and merging a ring's blocks",
@@ -29,30 +30,38 @@ TERMS = {
     "pipeline_transfer": "passing micro-batches between stages",
     "pipeline_bubble": "filling and draining the pipeline",
     "data_parallel": "reducing gradients and gathering weights, where nothing hides it",
+    "offload": "moving state or activations to the host and back, and the host's update of the weights",
     "crowding": "the allocator's work in nearly full memory, or CPU ranks waiting for a core",
 }
 COMPUTE_TERMS = tuple(TERMS)[: list(TERMS).index("host")]
 _CROWDING_WIDTH = 0.02
+# Five steps of Newton and Schulz's iteration take about this many FLOPs for each weight and each of the matrix's rows.
+_MUON_FLOPS = 25
 
 
 def _reduction_s(
-    runs: Runs, machine: Machine, parameters: Values, ranks: tuple[Values, Values, Values], messages: Values
+    runs: Runs, machine: Machine, trained: Values, held: Values, ranks: tuple[Values, Values, Values], messages: Values
 ) -> tuple[Values, Values, Values]:
     """To scatter gradients, to gather weights, and to reduce across ZeRO groups.
 
-    `ranks` are the replicas, those of them in one fast domain, and the shards.
+    A rank holds `held` of the model's parameters, and has gradients for `trained`. `ranks` are the replicas, those of
+    them in one fast domain, and the shards.
     """
     replicas, near_replicas, shards = ranks
     shards = np.where(runs.zero_stage > 0, shards, replicas)
     near_shards = np.minimum(near_replicas, shards)
-    inner, gradient_bytes = group(machine, shards, near_shards), parameters * runs.reduced_bytes
+    inner, gradient_bytes = group(machine, shards, near_shards), trained * runs.reduced_bytes
+    weight_bytes = trained * runs.dtype_bytes
+    if is_present(runs.lora_rank):
+        frozen_bytes = held * np.minimum(runs.frozen_weight_bytes, runs.dtype_bytes)
+        weight_bytes = weight_bytes + runs.is_lora * (runs.zero_stage == 3) * frozen_bytes
     latency_s, across_s = inner.tree_latency_s * messages, 0.0
     if np.any(shards < replicas):
         outer = group(machine, replicas / shards, np.minimum(near_replicas / near_shards, replicas / shards))
         across_s = 2 * outer.pass_s(gradient_bytes / shards)
     return (
         latency_s + gradient_bytes * inner.seconds_per_byte,
-        latency_s + parameters * runs.dtype_bytes * inner.seconds_per_byte,
+        latency_s + weight_bytes * inner.seconds_per_byte,
         across_s,
     )
 
@@ -68,12 +77,13 @@ def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], b
     layers = np.maximum(runs.rank_layers[0], 1)
     # From ZeRO 2 on each layer is a message to wait for. Before that, large buckets stream through behind each other.
     messages = np.where(stage >= 2, layers + 1, 1)
-    times_s = _reduction_s(runs, machine, runs.rank_parameters[0], (replicas, near_replicas, runs.shards), messages)
+    ranks = replicas, near_replicas, runs.shards
+    times_s = _reduction_s(runs, machine, runs.rank_trained[0][0], runs.rank_parameters[0], ranks, messages)
     if is_present(runs.rank_routed):
         routed = runs.rank_routed.max(0)
         copies = np.where(routed, replicas * runs.tp / (runs.ep * runs.expert_tp), 1)
         ranks = copies, np.minimum(near_expert_ranks(runs, machine)[2], copies), runs.expert_shards
-        of_experts = _reduction_s(runs, machine, routed, ranks, messages)
+        of_experts = _reduction_s(runs, machine, routed * (1 - runs.is_lora), routed, ranks, messages)
         times_s = (times_s[0] + of_experts[0], times_s[1] + of_experts[1], times_s[2] + of_experts[2])
     scatter_s, gather_s, across_s = times_s
     is_zero0, is_zero3 = stage == 0, stage == 3
@@ -90,6 +100,16 @@ def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], b
     across_s = np.maximum(across_s - np.maximum(cover_s - reduce_s, 0), across_s / (layers + 1))
     gather_s = np.maximum(gather_s - habits.overlaps_gather * hiding_s, gather_s / (layers + 1))
     return exposed_s + ((stage == 1) | (stage == 2)) * gather_s + across_s
+
+
+def _offloaded_state_s(runs: Runs, machine: Machine, updated: Values) -> Values:
+    """Gradients go to the host, whose cores all the node's ranks share for the update, and the weights come back."""
+    reductions = np.where(runs.zero_stage >= 2, runs.micro_batches, 1)
+    fetches = np.where(runs.offloads_weights, 2 * runs.micro_batches, 1)
+    frozen = runs.offloads_weights * frozen_bytes(runs).max(0)
+    moved_bytes = updated * runs.gradient_bytes * reductions + (updated * runs.dtype_bytes + frozen) * fetches
+    update_s = updated * np.minimum(runs.gpus, machine.node_gpus) * machine.tuning.host_update_ns * 1e-9
+    return runs.offloads_optimizer * (moved_bytes / machine.host_bandwidth + update_s)
 
 
 def step_terms(
@@ -138,14 +158,21 @@ def step_terms(
     terms["pipeline_transfer"] = hop_s * runs.micro_batches
     terms["pipeline_bubble"], pace_s = bubble_and_pace_s(runs, rank_s + hop_s, before_s, all_ranks_s)
     # Tied embeddings on the first and the last stage sum their gradients.
-    tie_bytes = runs.is_tied * (runs.pp > 1) * runs.head.split / runs.weight_parts * runs.reduced_bytes
+    tie_bytes = (
+        runs.is_tied * (runs.pp > 1) * (1 - runs.is_lora) * runs.head.split / runs.weight_parts * runs.reduced_bytes
+    )
     terms["data_parallel"] = (
         _data_parallel_s(runs, machine, near, pace_s - hop_s) + tie_bytes * stages.link_seconds_per_byte
     )
     updated = runs.rank_shard.max(0)
     update_s = (measured or {}).get("optimizer", np.nan)
     update_s = np.where(np.isnan(update_s), runs.habits.optimizer_bytes * times.seconds_per_byte, update_s)
-    terms["optimizer"] = updated * update_s + tuning.step_overhead_ms / 1e3
+    if is_present(runs.is_muon):
+        rows = np.where(runs.is_lora, runs.lora_rank, runs.hidden * runs.tp)
+        update_s = update_s + runs.is_muon * _MUON_FLOPS * rows * times.seconds_per_flop
+    terms["optimizer"] = updated * update_s * (1 - runs.offloads_optimizer) + tuning.step_overhead_ms / 1e3
+    if is_present(runs.offloads_optimizer):
+        terms["offload"] = terms["offload"] + _offloaded_state_s(runs, machine, updated)
     terms["crowding"] = sum(terms.values()) * crowding(runs, machine, used_bytes)
     return terms
 
@@ -153,7 +180,6 @@ def step_terms(
 def crowding(runs: Runs, machine: Machine, used_bytes: Values) -> Values:
     tuning = machine.tuning
     if machine.is_cpu:
-        ranks = runs.dp * runs.tp * runs.pp * runs.cp
-        return np.maximum(ranks / tuning.cores - 1, 0) if np.all(tuning.cores) else 0.0
+        return np.maximum(runs.gpus / tuning.cores - 1, 0) if np.all(tuning.cores) else 0.0
     fullness = (np.nan_to_num(used_bytes / machine.capacity_bytes) - tuning.crowding_share) / _CROWDING_WIDTH
     return (1 - runs.habits.expands_segments) * tuning.crowding_slowdown * np.clip(fullness / 4 + 0.5, 0, 1)

@@ -47,6 +47,7 @@ LEEWAY = {
     "flash2_efficiency": 0.2,
     "fp8_efficiency": 0.15,
     "fine_fp8_efficiency": 0.15,
+    "host_update_ns": 0.7,
     # These are held closer. Runs with experts also differ in kernels that no column describes, and would mislead them.
     "expert_efficiency": 0.1,
     "expert_half_rows": 0.4,

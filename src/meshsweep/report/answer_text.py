@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 from meshsweep.results.words import cost_words, count_words, layout_words
 from meshsweep.search.best import Answer, known_speed, speed_ratio
+from meshsweep.spec.layout import TRAINING_AXES
 from meshsweep.spec.run import Row
 
 _OF_WORKLOAD = {"model": "{}", "seq_len": "sequence {:,}", "global_batch_size": "batch {:,}", "dtype": "{}"}
+_OF_WORKLOAD |= {name: f"{name} {{}}" for name in TRAINING_AXES}
 
 
 def _workload(row: Row, rows: Sequence[Row]) -> str:
     """What sets this row's question apart from the others', besides its system and its GPUs."""
     differing = (name for name in _OF_WORKLOAD if len({other[name] for other in rows}) > 1)
-    return ", ".join(_OF_WORKLOAD[name].format(row[name]) for name in differing)
+    return ", ".join(_OF_WORKLOAD[name].format(row[name]) for name in differing if row[name] is not None)
 
 
 def title(answer: Answer, winners: Sequence[Row]) -> str:

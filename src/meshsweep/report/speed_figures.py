@@ -8,8 +8,7 @@ from meshsweep.report.canvas import COLOURS, MAX_SERIES, Picture, finish, log_ax
 from meshsweep.results.ranking import Contest
 from meshsweep.results.words import caveats, model_title, origin, workload_titles
 from meshsweep.spec.layout import AXES
-from meshsweep.spec.run import Row
-from meshsweep.spec.tables.columns import CONTEST
+from meshsweep.spec.run import Row, contest_of
 from meshsweep.table.frames import by_key, to_frame
 
 # dp and the number of micro-batches follow from the others.
@@ -54,7 +53,7 @@ def best_mfu(found: Sequence[Contest]) -> Picture | None:
 
 def scaling(found: Sequence[Contest]) -> Picture | None:
     def workload(row: Row) -> tuple[object, ...]:
-        return tuple(row.get(name) for name in CONTEST if name not in ("gpus", "global_batch_size"))
+        return contest_of(row | {"gpus": None, "global_batch_size": None})
 
     kinds: dict[str, Callable[[Row], object]] = {
         "strong: the same global batch": lambda row: (workload(row), row.get("global_batch_size")),

@@ -9,7 +9,7 @@ from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.results.tree import Tree
 from meshsweep.results.untried import PREDICTED, PREDICTED_OOM
 from meshsweep.spec.layout import AXES
-from meshsweep.spec.run import BUILT_IN_TRAINER, Row
+from meshsweep.spec.run import BUILT_IN_TRAINER, Row, contest_of
 from meshsweep.spec.tables.columns import CONTEST
 from meshsweep.spec.tables.csv_files import read_own_csv
 from meshsweep.table.frames import grouped, to_frame
@@ -35,14 +35,15 @@ def model_title(row: Row) -> str:
 def workload_titles(found: Sequence[Contest]) -> list[str]:
     """A name for each contest's workload, with as much as it takes to tell them apart."""
     firsts = [contest.rows[0] for contest in found]
-    frame = to_frame(firsts, CONTEST)
+    frame = to_frame([dict(zip(CONTEST, contest_of(row), strict=True)) for row in firsts], CONTEST)
     others = [name for name in CONTEST if name not in (*_NAMES, *_DETAILS, "gpus")]
     # The other columns of a shape are named only where the usual details leave two workloads alike.
     varies = frame.groupby(_NAMES, dropna=False)[list(_DETAILS)].transform("nunique", dropna=False) > 1
     varies[others] = frame.groupby([*_NAMES, *_DETAILS], dropna=False)[others].transform("nunique", dropna=False) > 1
     titles = []
     for row, flags in zip(firsts, varies.to_dict("records"), strict=True):
-        told = [_DETAILS.get(name, f"{name} {{}}").format(row.get(name)) for name in varies.columns if flags[name]]
+        named = (name for name in varies.columns if flags[name] and (row.get(name) is not None or name not in AXES))
+        told = [_DETAILS.get(name, f"{name} {{}}").format(row.get(name)) for name in named]
         titles.append(", ".join([model_title(row), *told]))
     return titles
 

@@ -55,6 +55,7 @@ def request_for(
     share_of_cores = 0 if is_exclusive or not site.cpus else max(1, int(site.cpus // site.threads_per_core * share))
     cpus = ranks * cluster.cpus_per_gpu if cluster.cpus_per_gpu else share_of_cores
     memory_mib = math.ceil(cluster.host_memory_gib * 1024) if cluster.host_memory_gib else int(site.memory_mib * share)
+    memory_mib = max(memory_mib, min(needed_mib := math.ceil(placement.host_gib * 1024), site.memory_mib or needed_mib))
     time_limit_min = cluster.time_limit or 15 + math.ceil(4 * estimate_s / 60)
     return Request(
         nnodes=placement.nnodes,

@@ -40,6 +40,7 @@ _SWITCHES = {
     **dict.fromkeys(("zero_stage", "is_full", "is_selective", "is_looped", "is_gpipe", "is_plain"), 1.0),
     **dict.fromkeys(("is_compiled", "is_fused_loss", "is_fp8", "is_fine_fp8", "is_merging", "is_gathering"), 1.0),
     **{"is_sequence_parallel": 0.5, "is_tp_overlapped": 0.7, "grad_dtype_bytes": 0.15},
+    **dict.fromkeys(("offloads_optimizer", "offloads_weights", "offloads_activations", "has_kernel", "is_flash2"), 1.0),
 }
 _NUDGE = 0.1
 

@@ -14,7 +14,7 @@ from meshsweep.results.ranking import caveat, contests
 from meshsweep.results.training_cost import training_cost
 from meshsweep.results.words import layout_words
 from meshsweep.search.choice import WINNING_MARGIN
-from meshsweep.search.remedies import bf16_gain, fewest_gpus
+from meshsweep.search.remedies import bf16_gain, fewest_gpus, numerics_that_fit
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.soundness import UNLIKELY_TO_FIT
 
@@ -148,6 +148,7 @@ def _obstacle(space: Space, refusal: str, riskier: Row | None) -> str:
         return f"{space.start.trainer} has no valid layout for {where}: {refusal}"
     found = fewest_gpus(space)
     remedy = f"the smallest count that fits is {found.run.layout.gpus} GPUs" if found else "no larger count helps"
+    remedy += numerics_that_fit(space)
     if not riskier:
         return f"no layout of {where} is predicted to fit in {space.system.memory_gib:g} GiB; {remedy}"
     return (

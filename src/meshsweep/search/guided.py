@@ -110,7 +110,8 @@ def guided_round(
     for run, row in results.items():
         by_contest.setdefault(contest_of(run), {})[run] = row
     planned = set(candidates)
-    smaller = {run: row for run, row in fallbacks(results, rules).items() if experiment.fallback and run not in planned}
+    retried = fallbacks(results, rules, system) if experiment.fallback else {}
+    smaller = {run: row for run, row in retried.items() if run not in planned}
     untried += smaller
     # Against a budget of runs, one that is out of memory costs as much as any other, unless a trial stops it.
     has_trials = experiment.dry_run == "device"

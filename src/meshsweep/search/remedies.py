@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,11 @@ from meshsweep.plan.space import Space, experiment_of, on_gpus
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.predict.prediction import predict, why_unpredictable
 from meshsweep.spec.layout import AXES, FREE_AXES
-from meshsweep.spec.run import Run, contest_of
+from meshsweep.spec.run import FINE_TUNING_TRAINER, Run, contest_of
 from meshsweep.spec.settings.config import Config
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
+from meshsweep.trainers import find_trainer
 
 _MAX_GPUS = 2**17
 _STARTS = 5
@@ -25,6 +27,10 @@ _ADVISED, _WORTH_SAYING = 3, 0.05
 _WORTH_NAMING = 0.01
 # Between two powers of two, at most this many GPU counts are tried, each by a quick search.
 _COUNTS_BETWEEN, _NARROW_BEAM = 16, 4
+_OTHER_TRAININGS: tuple[dict[str, Any], ...] = (
+    *({"optimizer": "adamw_bf16"}, {"optimizer": "adamw_8bit"}, {"master_weights": False}),
+    *({"lora_rank": 16}, {"lora_rank": 16, "frozen_bits": 4}),
+)
 _SAVING_AXES = sorted((name for name in AXES if AXES[name].remedy), key=lambda name: AXES[name].remedy)
 
 
@@ -54,6 +60,35 @@ def bf16_gain(space: Space, found: Found) -> float:
     ranking = refined(wider, found, grad_dtype="bf16")
     best = next((rated for rated in ranking if rated.fits and rated.run.layout.grad_dtype == "bf16"), None)
     return found.ranking[0].step_time_s / best.step_time_s - 1 if best else 0.0
+
+
+def numerics_that_fit(space: Space) -> str:
+    """Another trainer, and the settings that a search never chooses, with which a layout would fit here."""
+    start, found, same = space.start, [], ""
+    if start.trainer != FINE_TUNING_TRAINER and not is_cpu(space.system):
+        run = replace(start, trainer=FINE_TUNING_TRAINER)
+        ranking = fastest(Space(run, space.system, experiment_of(run)), beam=_NARROW_BEAM).ranking
+        if ranking and ranking[0].fits and ranking[0].run.layout.offload != "none":
+            same = f"; trainer: {FINE_TUNING_TRAINER} would fit here with offload: {ranking[0].run.layout.offload}"
+    for changes in _OTHER_TRAININGS:
+        layout = replace(start.layout, **changes)
+        if layout == start.layout or (start.layout.lora_rank and "frozen_bits" not in changes):
+            continue
+        layout = replace(layout, lora_rank=start.layout.lora_rank or layout.lora_rank)
+        for trainer in dict.fromkeys((start.trainer, FINE_TUNING_TRAINER)):
+            run = replace(start, layout=layout, trainer=trainer)
+            other = (
+                replace(space, start=run) if trainer == start.trainer else Space(run, space.system, experiment_of(run))
+            )
+            is_possible = changes.keys() <= find_trainer(trainer).axes
+            if is_possible and (ranking := fastest(other, beam=_NARROW_BEAM).ranking) and ranking[0].fits:
+                named = (name for name in changes if getattr(layout, name) != getattr(start.layout, name))
+                values = " and ".join(f"{name}: {str(getattr(layout, name)).lower()}" for name in named)
+                found.append(values + f" (trainer: {trainer})" * (trainer != start.trainer))
+                break
+        if found and "lora_rank" in found[-1]:
+            break
+    return same + f"; it would also fit with {', or '.join(found)}, which changes what is learned" * bool(found)
 
 
 def new_values(found: Run, runs: Sequence[Run]) -> str:
@@ -90,11 +125,13 @@ def why_nothing_fits(runs: Sequence[Run], system: System, experiment: Experiment
     spaces = (Space(run, system, experiment, axes) for axes in (*([axis] for axis in _SAVING_AXES), FREE_AXES))
     rankings = (fastest(space, starts).ranking for space in spaces)
     fitting = next((ranking[0] for ranking in rankings if ranking and ranking[0].fits), None)
+    numerics = "" if fitting else numerics_that_fit(Space(run, system, experiment))
     if not (best := fitting or fewest_gpus(Space(run, system, experiment))):
-        return f"{problem}; no other axis and no GPU count helps"
+        return f"{problem}; no other axis and no GPU count helps{numerics}"
     values = new_values(_with_fewest_changes(Space(best.run, system, experiment), best.run, run), runs)
     remedies = ["" if fitting else f"on {best.run.layout.gpus} GPUs", values and f"with {values}"]
-    return f"{problem}; it would fit {' '.join(filter(None, remedies)) or 'with those values in another combination'}"
+    remedy = " ".join(filter(None, remedies)) or "with those values in another combination"
+    return f"{problem}; it would fit {remedy}{numerics}"
 
 
 def _faster_elsewhere(runs: Sequence[Run], best: Run, time_s: float, system: System, experiment: Experiment) -> str:

@@ -31,7 +31,7 @@ def next_round(
         elif experiment.longest:
             chosen |= longest_round(experiment.longest, planned, measured, rules)
         elif experiment.fallback:
-            chosen |= fallbacks(measured, rules)
+            chosen |= fallbacks(measured, rules, config.system)
     return dict(sorted(chosen.items(), key=lambda item: item[0].layout.gpus))
 
 

@@ -122,6 +122,17 @@ class Habits:
     )
     copies_fp8_weights: float = _flag(0, "keeps Transformer Engine's FP8 copies of the weights under ZeRO 0")
     compiles_loss: float = _flag(0, "compiles its loss under `compile`, which then makes no fp32 copy of the logits")
+    plain_norms: float = _flag(0, "has norms in plain PyTorch, which keep an fp32 copy of their input")
+    fuses_with_loss: float = _flag(0, "also fuses norms, rotary positions and activations under `fused_loss`")
+    frees_gradients: float = _flag(
+        0, "frees gradients after a step, unless they lie in the buckets of DDP or ZeRO 1 or 2"
+    )
+    autocasts: float = _flag(0, "keeps an fp32 model under ZeRO 0, and casts the operands of each multiply")
+    freezes_master: float = _flag(0, "keeps frozen weights in fp32 where it has master weights")
+    overlaps_offload: float = _share(0.9, "How far offloaded activations move behind the layers' compute.")
+    deepspeed_zero1: float = _flag(
+        0, "has DeepSpeed's ZeRO 1, which keeps gradients once more: whole in bf16, or else a shard of them"
+    )
 
 
 HABIT_TABLE: dict[str, Habit] = {entry.name: entry.metadata["habit"] for entry in fields(Habits) if entry.metadata}

@@ -30,6 +30,7 @@ class Placement:
     memory_gib: float | None = None  # the limit to enforce on a CPU rank
     threads: int = 1  # of a CPU rank
     segment: int = field(default=0, compare=False)  # the nodes to ask for in each rack; 0 for no wish
+    host_gib: float = field(default=0, compare=False)  # what a run that offloads needs of each node's memory
 
     @property
     def gpus_per_node(self) -> int:

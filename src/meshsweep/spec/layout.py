@@ -1,10 +1,11 @@
 """How one training step is spread over devices. The fields of `Layout` are the one table of axes."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, NamedTuple
 
+from meshsweep.spec.models.counts import TrainingMode
 from meshsweep.spec.models.shape import Shape
 
 TpMode = Literal["reduce_scatter", "all_reduce"]
@@ -15,9 +16,13 @@ Recompute = Literal["none", "selective", "full"]
 Attention = Literal["flash", "plain"]
 Routing = Literal["balanced", "natural"]
 Fp8 = Literal["none", "tensorwise", "rowwise", "blockwise", "mxfp8"]
-# In these two, the empty text stands for the trainer's own default.
+# In these three, the empty text stands for the trainer's own default.
 GradDtype = Literal["", "fp32", "bf16"]
 Dispatcher = Literal["", "alltoall", "allgather", "deepep", "hybridep"]
+AttentionKernelName = Literal["", "fa2", "cudnn", "fa3"]
+Offload = Literal["none", "optimizer", "all", "activations"]
+Optimizer = Literal["adamw", "adamw_bf16", "adamw_8bit", "muon"]
+LoraTargets = Literal["all", "attention"]
 # With `tp_overlap`, one of this many pieces is multiplied while the next is on its way.
 TP_OVERLAP_PIECES = 4
 
@@ -30,10 +35,12 @@ class Axis(NamedTuple):
     is_idle: Callable[["Layout"], bool] = lambda layout: False  # whether it cannot matter in a layout
     is_always_named: bool = False  # otherwise a name has it only when it is off its default
     is_derived: bool = False  # whether planning chooses its values where the experiment gives none
-    values: range | None = None  # of a number that is no size; a range of sizes stands for its powers of two
+    values: Sequence[int] = ()  # of a number that is no size; a range of sizes stands for its powers of two
     is_splitting: bool = False  # whether it shares out the GPUs or the global batch
     is_following: bool = False  # whether a search works it out from the other splitting axes
     is_named_only: bool = False  # it changes what is learned or measured, so it opens only where a user names it
+    is_of_training: bool = False  # runs that differ in it train differently, and do not compete
+    least_gain: float = 0.0  # it needs more than the GPUs have, so a search uses it only where it saves this share
     is_of_experts: bool = False  # whether it cannot matter in a dense model
     # For an axis that saves memory: its place among the remedies, of which the first costs the least speed.
     remedy: int = 0
@@ -49,7 +56,7 @@ class Axis(NamedTuple):
     @property
     def is_unset_at_zero(self) -> bool:
         """Whether 0 stands for "not given", which a table shows as an empty cell."""
-        return self.is_derived and self.default == 0
+        return (self.is_derived or self.is_of_training) and self.default == 0
 
 
 def _axis(default: Any, *description: Any, **traits: Any) -> Any:
@@ -57,6 +64,7 @@ def _axis(default: Any, *description: Any, **traits: Any) -> Any:
 
 
 _SPLIT = {"is_always_named": True, "is_derived": True, "is_splitting": True}
+_TRAINING = {"is_named_only": True, "is_of_training": True}
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ class Layout:
         0,
         "zero",
         "0 replicates the optimizer state, 1 shards it, 2 also the gradients, 3 also the weights.",
-        is_idle=lambda layout: layout.zero_shards == 1,
+        is_idle=lambda layout: layout.zero_shards == 1 and not layout.offloads_state,
         values=range(4),
         remedy=3,
     )
@@ -150,6 +158,63 @@ class Layout:
     dispatcher: Dispatcher = _axis(
         "", "dispatcher", "How tokens reach their experts. By default, by all-to-all.", is_of_experts=True
     )
+    recompute_layers: int = _axis(
+        0,
+        "recomputed",
+        "With `recompute: full`, how many layers of each stage, from its first. By default, all of them.",
+        is_idle=lambda layout: layout.recompute != "full",
+        is_derived=True,
+    )
+    offload: Offload = _axis(
+        "none",
+        "offload",
+        "What the host's memory holds: the `optimizer`'s state, `all` state with the weights, or the `activations`.",
+        remedy=10,
+        least_gain=0.02,
+    )
+    attention_kernel: AttentionKernelName = _axis(
+        "",
+        "kernel",
+        "Which flash attention: FlashAttention-2 or 3, or cuDNN's. By default, the trainer's choice.",
+        is_idle=lambda layout: layout.attention == "plain",
+        least_gain=0.02,
+    )
+    optimizer: Optimizer = _axis(
+        "adamw", "optimizer", "AdamW with moments in fp32, in bf16 or in 8 bits; or Muon.", **_TRAINING
+    )
+    master_weights: bool = _axis(
+        True, "master", "Whether fp32 weights are updated. Without them, all state has the model's dtype.", **_TRAINING
+    )
+    lora_rank: int = _axis(0, "lora", "The rank of LoRA's adapters. With 0, every weight is trained.", **_TRAINING)
+    lora_targets: LoraTargets = _axis(
+        "all",
+        "targets",
+        "The projections that get adapters: `all` in the layers but those of routed experts, or `attention`'s.",
+        is_idle=lambda layout: not layout.lora_rank,
+        **_TRAINING,
+    )
+    frozen_bits: int = _axis(
+        0,
+        "frozen",
+        "The bits of a frozen weight: 4 (QLoRA), 8, 16 or 32. By default, those of `dtype`.",
+        is_idle=lambda layout: not layout.lora_rank,
+        values=(0, 4, 8, 16, 32),
+        **_TRAINING,
+    )
+    document_len: int = _axis(
+        0,
+        "documents",
+        "The mean length of the documents in a sample, if attention stays within each. With 0, it spans the sample.",
+        **_TRAINING,
+    )
+
+    @property
+    def offloads_state(self) -> bool:
+        return self.offload in ("optimizer", "all")
+
+    @property
+    def mode(self) -> TrainingMode:
+        return TrainingMode(self.lora_rank, self.lora_targets == "all", self.document_len)
 
     @property
     def gpus(self) -> int:
@@ -227,3 +292,4 @@ ALWAYS_NAMED = {axis.name: axis.short for axis in AXES.values() if axis.is_alway
 _OPTIONAL = [axis for axis in AXES.values() if not axis.is_always_named]
 FOLLOWING_AXES = tuple(name for name, axis in AXES.items() if axis.is_following)
 FREE_AXES = tuple(name for name, axis in AXES.items() if not (axis.is_following or axis.is_named_only))
+TRAINING_AXES = tuple(name for name, axis in AXES.items() if axis.is_of_training)

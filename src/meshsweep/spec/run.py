@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from meshsweep.files import digest
-from meshsweep.spec.layout import AXES, Layout
+from meshsweep.spec.layout import AXES, TRAINING_AXES, Layout
 from meshsweep.spec.models import counts
 from meshsweep.spec.models.anatomy import image_tokens
 from meshsweep.spec.models.constants import Constants, constants_field, constants_in_cell
@@ -19,6 +19,7 @@ from meshsweep.spec.tables.columns import CONTEST, IDENTITY
 
 Row = dict[str, Any]
 BUILT_IN_TRAINER = "native"
+FINE_TUNING_TRAINER = "transformers"
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,7 @@ class Run:
         return self.layout.global_batch_size * self.seq_len
 
     def flops_per_token(self, causal: bool = False) -> float:
-        return counts.flops_per_token(self.shape, self.seq_len, causal, self.decoder_seq_len)
+        return counts.flops_per_token(self.shape, self.seq_len, causal, self.decoder_seq_len, self.layout.mode)
 
     def stage_layers(self) -> list[range]:
         """Stage i is on pipeline rank i % pp."""
@@ -93,6 +94,7 @@ class Run:
             "parameters": counts.parameter_count(self.shape, self.seq_len),
             "active_parameters": counts.active_parameter_count(self.shape, self.seq_len),
             "repeat": self.repeat,
+            "lora_targets": self.layout.lora_targets if self.layout.lora_rank else None,
         }
         return row | {column: row.get(column) or None for column in _ZERO_IS_EMPTY}
 
@@ -120,13 +122,14 @@ class Run:
 _CONTEST_WITHOUT_LABELS = tuple(name for name in CONTEST if name not in IDENTITY)
 _OF_WORKLOAD = ("experiment", "model", "seq_len", "decoder_seq_len", "dtype")
 _workload_of = operator.attrgetter(*_OF_WORKLOAD)
+_training_of = operator.attrgetter(*TRAINING_AXES)
 _MAY_BE_EMPTY = frozenset(LLAMA_OPTIONS)
 _PLAIN_FIELDS = ("dtype", "trainer", "nnodes", "experiment", "model", "repeat")
 _SHAPE_FIELDS = tuple(Shape.__dataclass_fields__)
 _ZERO_IS_EMPTY = (
     "decoder_seq_len",
     "max_position_embeddings",
-    *("repeat", "grad_dtype", "dispatcher"),
+    *("repeat", "grad_dtype", "dispatcher", "attention_kernel"),
     *LLAMA_OPTIONS,
     *(name for name in AXES if AXES[name].is_unset_at_zero),
 )
@@ -173,18 +176,22 @@ def contest_of(run: Run | Mapping[str, Any], is_labelled: bool = True) -> tuple[
     """Runs, or rows, with the same contest do the same work on the same devices, so the fastest of them wins."""
     if isinstance(run, Run):
         sizes = run.layout.global_batch_size, run.layout.gpus
-        return _contest_of_run(run.shape, is_labelled, *_workload_of(run), *sizes)
+        return _contest_of_run(run.shape, is_labelled, *_workload_of(run), *sizes, *_training_of(run.layout))
     names = CONTEST if is_labelled else _CONTEST_WITHOUT_LABELS
     return _contest_of_values(names, *map(run.get, names))
 
 
 @functools.lru_cache(maxsize=4096)
 def _contest_of_values(names: tuple[str, ...], *values: Any) -> tuple[Any, ...]:
-    pairs = zip(names, values, strict=True)
-    return tuple((value or None) if name in _MAY_BE_EMPTY else value for name, value in pairs)
+    given = dict(zip(names, values, strict=True))
+    idle = {name for name in TRAINING_AXES if given[name] == AXES[name].default}
+    idle |= set() if given["lora_rank"] else {"lora_targets", "frozen_bits"}
+    idle |= {"frozen_bits"} if given["frozen_bits"] == (32 if given["dtype"] == "fp32" else 16) else set()
+    idle |= {name for name in _MAY_BE_EMPTY if not given[name]}
+    return tuple(None if name in idle else value for name, value in given.items())
 
 
 @functools.lru_cache(maxsize=4096)
 def _contest_of_run(shape: Shape, is_labelled: bool, *values: Any) -> tuple[Any, ...]:
-    columns = dict(zip((*_OF_WORKLOAD, "global_batch_size", "gpus"), values, strict=True))
+    columns = dict(zip((*_OF_WORKLOAD, "global_batch_size", "gpus", *TRAINING_AXES), values, strict=True))
     return contest_of(vars(shape) | columns, is_labelled)

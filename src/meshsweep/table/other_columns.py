@@ -27,13 +27,14 @@ _OTHER_NAMES = {
     "expert_tp": r"etp|expert_tensor_parallel\w*",
     "dtype": r"precision|torch_dtype",
 }
-# Settings that change a run's speed or memory, and that no column describes.
+# Settings that change a run's speed or memory, in columns that are not ours.
 _UNDESCRIBED = {
     "offloading": r"offload|nvme",
     "LoRA or other adapters": r"(?:^|_)(?:q?lora|dora|peft|adapters?)(?:_|$)",
     "quantized weights": r"quantiz|(?:^|_)quant(?:_|$)|load_in_\d",
     "frozen weights": r"freeze|frozen",
 }
+_IN_ITS_PLACE = dict(zip(_UNDESCRIBED, ("offload", "lora_rank", "frozen_bits", "lora_rank"), strict=True))
 _OFF = ("", "0", "0.0", "none", "null", "false", "no", "off", "n/a", "-")
 _OUR_RESULTS = ("dry_run_", "predicted_", "checkpoint_interval_min")
 # A name with one of these words is a setting of the run. Other columns are taken for notes.
@@ -56,9 +57,9 @@ def _column_meant_by(name: str) -> str:
 
 
 def _setting_in(name: str) -> str:
-    is_latent = re.search(r"(?:^|_)(?:q|kv)_lora", _words(name))
+    is_harmless = re.search(r"(?:^|_)(?:q|kv)_lora|lora_(?:alpha|dropout)$", _words(name))
     return next(
-        (what for what, pattern in _UNDESCRIBED.items() if re.search(pattern, _words(name)) and not is_latent), ""
+        (what for what, pattern in _UNDESCRIBED.items() if re.search(pattern, _words(name)) and not is_harmless), ""
     )
 
 
@@ -71,7 +72,8 @@ def warn_of_other_columns(sheet: Sheet) -> None:
     for name in (name for name in sheet.columns if name not in COLUMNS):
         if setting := _setting_in(name):
             if count := sum(_is_on(row, name) for row in sheet.rows):
-                _warn(sheet, f"the column {name} is not read: {count} rows are predicted as if without {setting}")
+                words = f"{count} rows are predicted as if without {setting}; ours for that is {_IN_ITS_PLACE[setting]}"
+                _warn(sheet, f"the column {name} is not read: {words}")
         elif not (meant := _column_meant_by(name)):
             others += [name] if _SETTING.search(_words(name)) and not name.startswith(_OUR_RESULTS) else []
         elif meant not in sheet.columns:

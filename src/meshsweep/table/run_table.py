@@ -82,7 +82,8 @@ def _check_column(sheet: Sheet, name: str) -> None:
         elif isinstance(value, int | float):
             least = 1 if name in _COUNTS and name not in _MAY_BE_ZERO else 0
             most = 3 if name == "zero_stage" else _LARGEST_COUNT
-            problem = "" if least <= value <= most else f"{name}: {value} is out of range"
+            is_allowed = value in AXES[name].values if name == "frozen_bits" else least <= value <= most
+            problem = "" if is_allowed else f"{name}: {value} is out of range"
         for index, row in enumerate(sheet.rows) if problem or clean != value else ():
             if row.get(name) is value or row.get(name) == value:
                 row.update({name: clean}) if clean is not None else row.pop(name)

@@ -4,7 +4,7 @@ import functools
 import io
 import re
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -107,7 +107,7 @@ def read_sheet(
 
 def _where(cells: pd.DataFrame, test: Any, kind: type = bool) -> Any:
     """`test` of every cell, as an array. It is called once for each text of a column."""
-    columns = (column.cat for _, column in cells.items())
+    columns: Iterable[Any] = (column.array for _, column in cells.items())
     found: list[Any] = [np.array([*map(test, each.categories.tolist())], kind)[each.codes] for each in columns]
     return np.array(found, kind).reshape(cells.shape[::-1]).T
 
@@ -172,6 +172,13 @@ def _column_names(path: Path, header: Sequence[str], types: Mapping[str, type]) 
     return names
 
 
+def _places(column: Any) -> Iterator[tuple[str, list[int]]]:
+    """Each text of a categorical column, with the rows that have it."""
+    order, ends = np.argsort(column.codes, kind="stable").tolist(), np.bincount(column.codes).cumsum().tolist()
+    texts = zip(column.categories.tolist(), [0, *ends], ends, strict=False)
+    return ((text, order[start:end]) for text, start, end in texts if start < end)
+
+
 def _typed_sheet(
     path: Path,
     names: Sequence[str],
@@ -189,8 +196,7 @@ def _typed_sheet(
         if name in passed_on and types[name] is not str:
             convert = functools.partial(in_our_format, convert, converter(types[name], ".", False))
         sheet.values[name] = set()
-        for cell, found in cells.groupby(place, observed=True).indices.items():
-            indices = np.asarray(found).tolist()
+        for cell, indices in _places(cells[place].array):
             try:
                 value = convert(str(cell).strip())
             except ValueError as error:
@@ -204,10 +210,14 @@ def _typed_sheet(
 
 def _rows_of_runs(path: Path, cells: pd.DataFrame, header: Iterable[str], kinds: Sequence[type]) -> pd.DataFrame:
     """Without empty rows, repeats of the header and rows of totals."""
-    is_header = np.all([cells[place] == name for place, name in enumerate(header)], axis=0)
+    names = list(header)
+    is_header = (cells[0] == names[0]).to_numpy(copy=True)
+    if is_header.any():
+        is_header[is_header] = (cells[is_header].iloc[:, : len(names)].to_numpy() == names).all(axis=1)
     cells = cells[_where(cells, str.strip).any(axis=1) & ~is_header]
-    candidates = cells[_where(cells, _is_footer).any(axis=1)]
-    labels = {line: next(filter(None, map(str.strip, row))) for line, *row in candidates.itertuples()}
+    if not (has_footer := _where(cells, _is_footer).any(axis=1)).any():
+        return cells
+    labels = {line: next(filter(None, map(str.strip, row))) for line, *row in cells[has_footer].itertuples()}
     labels = {line: label for line, label in labels.items() if _is_footer(label)}
     others = cells.drop(list(labels)).to_numpy().tolist() if labels else []
     totals = [line for line in labels if others and _is_a_total(cells.loc[line].tolist(), others, kinds)]

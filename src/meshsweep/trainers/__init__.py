@@ -12,6 +12,7 @@ BUILT_IN = {
     "nanotron": "nanotron.adapter:Nanotron",
     "torchtitan": "torchtitan.adapter:Torchtitan",
     "megatron": "megatron.adapter:Megatron",
+    "transformers": "transformers.adapter:Transformers",
     "command": "command:Command",
 }
 

@@ -73,6 +73,7 @@ class Weights(NamedTuple):
     path: str  # as the job sees it
     is_hugging_face: bool | None  # None where the folder cannot be read from here
     model_type: str = ""  # of its config.json, which decides the names of its tensors
+    revision: str = ""  # where `path` is an id on the Hugging Face hub
 
 
 class AdamW(NamedTuple):
@@ -130,6 +131,8 @@ class Trainer:
     assumed_options: ClassVar[Mapping[str, Any]] = {}
     # Whether `export` can start a training from `RealTraining.weights`.
     loads_weights: ClassVar[bool] = False
+    # Whether those may be an id on the Hugging Face hub. Such a trainer takes the model's constants from them.
+    loads_from_hub: ClassVar[bool] = False
 
     # What it keeps, recomputes and overlaps, and how it cuts stages. Without them, predictions are far less sure.
     habits: ClassVar[Habits | None] = None
@@ -152,6 +155,10 @@ class Trainer:
 
     def gpu_rules(self) -> Sequence[Rule]:
         """The rules that hold only on GPUs."""
+        return ()
+
+    def cpu_rules(self) -> Sequence[Rule]:
+        """The rules that hold only on CPU ranks."""
         return ()
 
     def system_rules(self, experiment: Experiment, system: System) -> Sequence[Rule]:

@@ -8,7 +8,8 @@ from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 
 _AMD = re.compile(r"(?<![^\W_])(MI\d{2,3}\w?|Instinct|Radeon)(?![^\W_])", re.IGNORECASE)
-_BEFORE_BLACKWELL = re.compile(r"\b(?:G?H[128]00|H20|L40?S?)\b")
+_BEFORE_BLACKWELL = re.compile(r"\b(?:G?H[128]00|H20|L40?S?|RTX)\b")
+_HOPPER = re.compile(r"\b(?:G?H[128]00|H20)\b")
 _AMD_BEFORE_MXFP8 = re.compile(r"\bMI3[02]\d\w?\b")
 # Multicast takes an NVSwitch of Hopper's generation or later. Four-way GH200 nodes have no switch.
 _WITHOUT_MULTICAST = re.compile(r"\b(?:[AV]100|A800|A[346]0+|L40?S?|GH200|PCIe|RTX)\b")
@@ -38,6 +39,16 @@ def fp8_rules(system: System) -> list[Rule]:
     return rules
 
 
+def kernel_rules(system: System) -> list[Rule]:
+    is_hopper = "hopper" in (system.generation or "") or bool(_HOPPER.search(system.gpu_model))
+    reasons = {"fa3": not is_hopper and "a Hopper GPU", "cudnn": is_amd(system.gpu_model) and "one of NVIDIA's GPUs"}
+    return [_without_kernel(kernel, needed) for kernel, needed in reasons.items() if needed and system.gpu_model]
+
+
+def _without_kernel(kernel: str, needed: str) -> Rule:
+    return Rule(f"attention_kernel {kernel} needs {needed}", lambda run: run.layout.attention_kernel != kernel)
+
+
 def _group(run: Run) -> int:
     """The ranks among which a dispatcher exchanges tokens."""
     return run.layout.ep * run.layout.expert_tp
@@ -50,6 +61,8 @@ def _under(dispatcher: str, reason: str, holds: Callable[[Run], object]) -> Rule
 def dispatcher_rules(system: System) -> list[Rule]:
     """The limits of DeepEP and HybridEP."""
     node, is_nvidia = system.gpus_per_node or _DEEPEP_HOST, not is_amd(system.gpu_model)
+    if system.fast_topology == "pcie":
+        return [_under(name, f"{name} needs NVLink", lambda run: False) for name in ("deepep", "hybridep")]
     is_ampere = system.generation == "ampere" or "A100" in system.gpu_model
 
     def near(run: Run) -> int:

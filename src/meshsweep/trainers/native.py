@@ -131,7 +131,16 @@ class Native(Trainer):
     )
     stages_without_layers = 0
     config_files = ("config.yaml",)
-    axes = FIRST_AXES | {"tp_overlap", "grad_dtype", "ep", "expert_tp", "routing", "dispatcher", "fp8"}
+    axes = FIRST_AXES | {
+        "tp_overlap",
+        "grad_dtype",
+        "ep",
+        "expert_tp",
+        "routing",
+        "dispatcher",
+        "fp8",
+        "recompute_layers",
+    }
     llama_options = frozenset(
         (
             *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),

@@ -77,5 +77,6 @@ def picked(config: Mapping[str, Any], *keys: str) -> dict[str, Any]:
         *(
             {section: {name: config[section][name]} if name else config[section]}
             for section, _, name in (key.partition(".") for key in keys)
+            if not name or name in config[section]
         )
     )

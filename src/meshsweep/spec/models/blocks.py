@@ -4,6 +4,7 @@ import functools
 from collections import Counter
 from dataclasses import dataclass, replace
 
+from meshsweep.spec.models.adapters import with_adapters
 from meshsweep.spec.models.families import anatomy_of
 from meshsweep.spec.models.operations import Elementwise, Operation, RankLoad, Values, Weights, is_present
 from meshsweep.spec.models.parts.attention import Attention, CrossAttention
@@ -50,7 +51,10 @@ class Block:
             after = [
                 inner_norm("post_norm", self.has_post_norms * norm.elements, self.has_post_norms * self.norm_weights)
             ]
-        return [[norm, *part.operations(load), *after] for part in self.parts]
+        found = [[norm, *part.operations(load), *after] for part in self.parts]
+        if not is_present(load.lora_rank):
+            return found
+        return [with_adapters(own, load, part) for own, part in zip(found, self.parts, strict=True)]
 
 
 def norm_before(hidden: Values, load: RankLoad, weights: Values = 0) -> Elementwise:
@@ -61,6 +65,7 @@ def norm_before(hidden: Values, load: RankLoad, weights: Values = 0) -> Elementw
         elements=stream,
         passes=_STREAM_PASSES,
         spans_modules=True,
+        is_norm=True,
         weights=Weights(whole=weights),
         kept=stream + load.keeps_gathered * (load.tokens * hidden - stream),
         always_kept=stream + load.own_tokens * 4 / load.element_bytes,
@@ -89,6 +94,7 @@ def attention_of(shape: Shape, window: int = 0) -> Attention:
         has_sinks=shape.attention_sinks,
         query_norm=normed_heads[0] * shape.head_dim,
         key_norm=normed_heads[1] * shape.head_dim,
+        is_fused=shape.family == "gpt",
     )
     if not shape.kv_lora_rank:
         return attention

@@ -7,8 +7,19 @@ from typing import NamedTuple
 from meshsweep.spec.models.anatomy import RELATIVE_BUCKETS, image_tokens
 from meshsweep.spec.models.blocks import Block, block_counts, blocks_of, norm_weights
 from meshsweep.spec.models.families import FAMILIES, anatomy_of
-from meshsweep.spec.models.operations import AttentionKernel, RankLoad, Weights, total_weights
+from meshsweep.spec.models.operations import Adapter, AttentionKernel, RankLoad, Weights, total_weights
 from meshsweep.spec.models.shape import Shape
+
+
+class TrainingMode(NamedTuple):
+    """What changes a model's FLOPs besides its shape. The fields are those of `RankLoad`."""
+
+    lora_rank: int = 0
+    adapts_all: bool = True
+    document_len: int = 0
+
+
+PRETRAINING = TrainingMode()
 
 
 class Totals(NamedTuple):
@@ -17,6 +28,7 @@ class Totals(NamedTuple):
     weights: Weights
     flops: int  # with the causal mask ignored
     masked_flops: int = 0  # the share of those that a causal mask hides
+    adapters: int = 0  # LoRA's parameters
 
     @property
     def causal_flops(self) -> int:
@@ -24,12 +36,15 @@ class Totals(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def block_totals(block: Block, seq_len: int, decoder_seq_len: int = 0) -> Totals:
+def block_totals(block: Block, seq_len: int, decoder_seq_len: int = 0, mode: TrainingMode = PRETRAINING) -> Totals:
     tokens = (decoder_seq_len or seq_len) if block.is_decoder else seq_len
-    operations = [each for part in block.operations(RankLoad(tokens, tokens, seq_len, seq_len)) for each in part]
+    load = RankLoad(tokens, tokens, seq_len, seq_len, **mode._asdict())
+    operations = [each for part in block.operations(load) for each in part]
     masked = sum(each.masked_flops for each in operations if isinstance(each, AttentionKernel))
     weights = total_weights(*(each.weights for each in operations))
-    return Totals(weights, round(3 * sum(each.flops for each in operations)), round(3 * masked))
+    flops = sum(each.flops + each.backward_flops for each in operations)
+    adapters = sum(each.parameters for each in operations if isinstance(each, Adapter))
+    return Totals(weights, round(flops), round(3 * masked), round(adapters))
 
 
 def embedding_totals(shape: Shape, seq_len: int) -> Totals:
@@ -58,16 +73,21 @@ def _ends(shape: Shape, seq_len: int, decoder_seq_len: int) -> tuple[Totals, Tot
     return embedding_totals(shape, seq_len), head_totals(shape, last_len)
 
 
-def _whole(shape: Shape, seq_len: int, decoder_seq_len: int) -> Totals:
+def _whole(shape: Shape, seq_len: int, decoder_seq_len: int, mode: TrainingMode = PRETRAINING) -> Totals:
     """With the head's matrix counted once where it is the embedding's."""
     embedding, head = _ends(shape, seq_len, decoder_seq_len)
     head = head._replace(weights=head.weights._replace(split=0)) if shape.tie_word_embeddings else head
-    counted = [(block_totals(block, seq_len, decoder_seq_len), count) for block, count in block_counts(shape).items()]
+    if mode.lora_rank:
+        # Frozen weights get no gradients.
+        embedding, head = embedding._replace(flops=embedding.flops // 2), head._replace(flops=head.flops * 2 // 3)
+    blocks = block_counts(shape).items()
+    counted = [(block_totals(block, seq_len, decoder_seq_len, mode), count) for block, count in blocks]
     counted += [(embedding, 1), (head, 1)]
     return Totals(
         total_weights(*(Weights(*(count * each for each in one.weights)) for one, count in counted)),
         sum(count * one.flops for one, count in counted),
         sum(count * one.masked_flops for one, count in counted),
+        sum(count * one.adapters for one, count in counted),
     )
 
 
@@ -87,12 +107,20 @@ def active_parameter_count(shape: Shape, seq_len: int = 0) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def flops_per_token(shape: Shape, seq_len: int, causal: bool = False, decoder_seq_len: int = 0) -> float:
+def adapter_count(shape: Shape, mode: TrainingMode) -> int:
+    """The parameters that LoRA adds and trains."""
+    return _whole(shape, 1, 0, mode).adapters
+
+
+@functools.lru_cache(maxsize=4096)
+def flops_per_token(
+    shape: Shape, seq_len: int, causal: bool = False, decoder_seq_len: int = 0, mode: TrainingMode = PRETRAINING
+) -> float:
     """Matrix FLOPs, forward and backward, without recomputation. `causal` counts only unmasked attention.
 
     With a decoder, a token is one of the encoder's, and carries its share of the decoder's work.
     """
-    whole = _whole(shape, seq_len, decoder_seq_len)
+    whole = _whole(shape, seq_len, decoder_seq_len, mode)
     return (whole.flops - causal * whole.masked_flops) / seq_len
 
 

@@ -14,6 +14,11 @@ def larger(left: Values, right: Values) -> Values:
     return (left + right + abs(left - right)) / 2
 
 
+def at_most(size: Values, limit: Values) -> Values:
+    """A limit of 0 is none."""
+    return size - (limit > 0) * larger(size - limit, 0) if is_present(limit) else size
+
+
 def is_present(size: Values) -> bool:
     """False for a size that is zero in every run, since that is always a single number."""
     return not isinstance(size, int | float) or size != 0
@@ -35,6 +40,9 @@ class RankLoad:
     expert_tp: Values = 1
     is_plain_attention: Values = 0
     lacks_bias_kernel: Values = 0  # flash attention cannot add a learned bias on this device
+    document_len: Values = 0  # 0 where attention spans the sample
+    lora_rank: Values = 0
+    adapts_all: Values = 0  # whether feed-forwards get adapters too
     # These four are habits of the trainer.
     keeps_gathered: Values = 0
     keeps_activation: Values = 0
@@ -73,8 +81,12 @@ class Operation:
 
     @property
     def flops(self) -> Values:
-        """The FLOPs of its matrix products in the forward pass. The backward pass has twice as many."""
+        """The FLOPs of its matrix products in the forward pass."""
         return 0
+
+    @property
+    def backward_flops(self) -> Values:
+        return 2 * self.flops
 
 
 @dataclass(kw_only=True, slots=True)
@@ -85,6 +97,7 @@ class Matmul(Operation):
     groups: Values = 0  # the experts on this rank, for a grouped multiply
     is_summed: bool = False  # over the tensor-parallel ranks, each of which has a part of the inputs
     is_router: bool = False  # a router never multiplies in FP8
+    is_trained: Values = 1  # a frozen weight needs no gradient
 
     @property
     def outputs(self) -> Values:
@@ -94,12 +107,36 @@ class Matmul(Operation):
     def flops(self) -> Values:
         return 2 * self.rows * self.inputs * self.outputs
 
+    @property
+    def backward_flops(self) -> Values:
+        return (1 + self.is_trained) * self.flops
+
+
+@dataclass(kw_only=True, slots=True)
+class Adapter(Operation):
+    """LoRA's thin matrices beside one kernel's projections. The widths are sums over those projections."""
+
+    rows: Values
+    inputs: Values
+    outputs: Values
+    rank: Values
+    projections: Values
+
+    @property
+    def parameters(self) -> Values:
+        return self.rank * (self.inputs + self.outputs)
+
+    @property
+    def flops(self) -> Values:
+        return 2 * self.rows * self.parameters
+
 
 @dataclass(kw_only=True, slots=True)
 class AttentionKernel(Operation):
     queries: Values
     seq_len: Values
-    window: Values  # the keys that a query sees at most; `seq_len` for all
+    span: Values  # of a document; `seq_len` where attention spans the sample
+    window: Values  # the keys that a query sees at most; `span` for all
     heads: Values
     head_dim: Values
     query_width: Values  # over this rank's heads, as are the next two
@@ -119,7 +156,7 @@ class AttentionKernel(Operation):
 
     @property
     def masked_flops(self) -> Values:
-        return self.is_causal * self.flops * self.window / (2 * self.seq_len)
+        return self.is_causal * self.flops * self.window / (2 * self.span)
 
 
 @dataclass(kw_only=True, slots=True)
@@ -129,6 +166,7 @@ class Elementwise(Operation):
     elements: Values
     passes: tuple[Values, Values]  # over those elements when nothing is fused, forward and backward
     spans_modules: bool = False  # only compiling the whole layer fuses it
+    is_norm: bool = False
 
 
 @dataclass(kw_only=True, slots=True)

@@ -1,6 +1,7 @@
 """One experiment of a config: the axes to sweep, and how each run is measured."""
 
 import re
+import typing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -22,7 +23,7 @@ from meshsweep.spec.layout import AXES, FREE_AXES, Axis
 from meshsweep.spec.models.families import FAMILIES, columns_of
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Dtype
 from meshsweep.spec.records import from_plain, off_default
-from meshsweep.spec.run import BUILT_IN_TRAINER, Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, FINE_TUNING_TRAINER, Run
 from meshsweep.spec.settings.model_source import InlineModel, Model, find_model
 from meshsweep.spec.settings.strategies import Budget, GivenBudget, GivenLongest
 from meshsweep.spec.settings.validation import TRUSTED_PATHS, ExistingPath, KeyProblem, Section, shown
@@ -139,7 +140,7 @@ class _Workload(Section):
     model: OneOrMore[ModelChoice]
     """A preset, the path of a Hugging Face `config.json` or of its folder, `owner/name[@revision]`, or a shape."""
     trainer: str = BUILT_IN_TRAINER
-    """`native`, `nanotron`, `megatron`, `torchtitan`, `command`, or one that a plug-in adds."""
+    """`native`, `megatron`, `torchtitan`, `nanotron`, `command`, a plug-in's, or `transformers`, which LoRA gets."""
     trainer_options: dict[str, Any] = Field(default_factory=dict)
     """Settings of that trainer."""
     gpus: CountAxis | None = None
@@ -229,7 +230,7 @@ class Experiment(_WithAxes):
     """Compares each layout's losses and gradient norms with a reference's. `layers` also finds the first to differ."""
 
     all_axes: bool = False
-    """Makes every axis that is not given `all`, but `fp8`, `grad_dtype` and `routing`. It runs a `shortlist`."""
+    """Opens every axis that is not given, but those that change the numerics or the routing. It runs a `shortlist`."""
     shortlist: Annotated[Count, Field(le=2000)] = SHORTLIST
     """With `all_axes`: how many layouts are kept for each model and GPU count, of those predicted fastest."""
     first_layouts: Several[OneLayout] = ()
@@ -294,7 +295,14 @@ class Experiment(_WithAxes):
     def _open_axes(cls, given: Any) -> Any:
         if not (isinstance(given, dict) and _is_true(given.get("all_axes"))):
             return given
-        return given | {name: "all" for name in FREE_AXES if given.get(name) is None}
+        every = {name: list(typing.get_args(AXES[name].annotation)) or "all" for name in FREE_AXES}
+        return given | {name: values for name, values in every.items() if given.get(name) is None}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _trainer_for_lora(cls, given: Any) -> Any:
+        has_lora = isinstance(given, dict) and given.get("lora_rank") not in (None, 0, "0", [0], ["0"])
+        return given | {"trainer": FINE_TUNING_TRAINER} if has_lora and not given.get("trainer") else given
 
     @model_validator(mode="after")
     def _consistent(self) -> "Experiment":
@@ -326,11 +334,23 @@ class Experiment(_WithAxes):
             raise KeyProblem("verify" if self.verify == "layers" else "data", "only the built-in trainer can do this")
         if any((layout.model_dump()["zero_stage"] or 0) > 3 for layout in self.first_layouts):
             raise KeyProblem("first_layouts", "expected a zero_stage from 0 to 3")
+        self._check_training()
         self._check_strategy([family.reads_images for family in families])
         untimed = self._warmup_steps + self._profiled_steps
         if self.steps <= untimed:
             raise KeyProblem("steps", f"warm-up and profiling leave no step to time; give at least {untimed + 1}")
         return self
+
+    def _check_training(self) -> None:
+        for name in ("lora_rank", "document_len"):
+            if not self.given(name).listed:
+                raise KeyProblem(name, "expected a number, or a list of numbers")
+        if not set(self.given("frozen_bits").listed) <= set(AXES["frozen_bits"].values):
+            raise KeyProblem("frozen_bits", "expected 4, 8, 16 or 32")
+        if self.given("lora_rank").listed == (0,):
+            for name, default in (("frozen_bits", Counts((0,))), ("lora_targets", ("all",))):
+                if self.given(name) != default:
+                    raise KeyProblem(name, "needs lora_rank, since otherwise no weight is frozen")
 
     def _check_strategy(self, reads_images: list[bool]) -> None:
         axis = self.longest.axis if self.longest else ""

@@ -26,7 +26,7 @@ _OTHER_LAYERS = {
     "linear attention": r"linear_att|linear_conv_kernel|lightning_att|rwkv|recurrent_gemma",
     "chunked attention": r"chunked_attention",
 }
-_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@\w[\w./-]*)?")
+HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@\w[\w./-]*)?")
 _HUB_WAIT_S = 20
 
 
@@ -149,7 +149,7 @@ def find_model(given: Any, folder: Path) -> Model:
             return _from_hugging_face(name, file)
     if given.endswith(".json") or given.startswith(("/", ".", "~")):
         raise InputError(f"{given}: no such file")
-    if _HUB_ID.fullmatch(given):
+    if HUB_ID.fullmatch(given):
         return _from_hugging_face(given.partition("@")[0].split("/")[1], _download_config(given))
     raise InputError(f"{given} is no preset, file or hub id (owner/name); {suggestion(given, PRESETS)}")
 
@@ -221,16 +221,21 @@ def _from_hugging_face(name: str, path: Path) -> Model:
         known = ", ".join(kind for family in FAMILIES.values() for kind in family.model_types)
         raise InputError(f"{path}: model_type {shown(model_type)} is not one of {known}; give a shape instead")
     try:
-        if family != "llama":
-            refuse(config, *EXPERT_COUNTS)
-        values = FAMILIES[family].from_hugging_face(config)
-        columns = {column: values.get(column) for column in columns_of(family)}
-        model = _from_shape(
-            columns | FAMILIES[family].constants_in(config) | {"name": name, "family": family}, path.parent
-        )
-        return replace(model, left_out=tuple(FAMILIES[family].left_out_of(config)))
+        return replace(model_in(config), name=name)
     except (InputError, ValueError) as error:
         raise InputError(f"{path}: {error}") from None
+
+
+def model_in(config: Mapping[str, Any]) -> Model:
+    """From a Hugging Face config of a known `model_type`. Raises InputError or ValueError."""
+    name = next(name for name in FAMILIES if config.get("model_type", "llama") in FAMILIES[name].model_types)
+    if name != "llama":
+        refuse(config, *EXPERT_COUNTS)
+    family = FAMILIES[name]
+    values = family.from_hugging_face(config)
+    columns = {column: values.get(column) for column in columns_of(name)}
+    model = _from_shape(columns | family.constants_in(config) | {"family": name}, Path())
+    return replace(model, left_out=tuple(family.left_out_of(config)))
 
 
 def _download_config(given: str) -> Path:

@@ -56,8 +56,8 @@ class System(Section):
     """A mapping of the keys below."""
     calibration: Calibration = Calibration()
     """Written by `meshsweep calibrate`."""
-    fast_topology: Literal["switch", "mesh"] = "switch"
-    """In a `mesh`, a group of n of a node's N GPUs can use only (n-1)/(N-1) of `fast_link_gbs`."""
+    fast_topology: Literal["switch", "mesh", "pcie"] = "switch"
+    """In a `mesh`, n of a node's N GPUs can use only (n-1)/(N-1) of `fast_link_gbs`. `pcie` has no NVLink."""
     generation: Literal["ampere", "hopper", "grace-hopper", "blackwell", "blackwell-ultra"] | None = None
     """The GPU generation, which chooses the defaults of `tuning`. Those were fitted across published runs."""
     habits: dict[str, TrainerHabits] = Field(default_factory=dict)  # type: ignore[valid-type]
@@ -72,6 +72,10 @@ class System(Section):
     """How long training stands still for one checkpoint."""
     restart_s: Positive | None = None
     """From a failure until training goes on. By default, no time is counted."""
+    host_memory_gib: Positive | None = None
+    """A node's own memory. Without it, a search does not choose `offload`."""
+    host_link_gbs: Positive | None = None
+    """What each GPU can send to its host while all of them do. By default, PCIe 4's 31.5."""
 
     @property
     def near_gpus(self) -> int | None:

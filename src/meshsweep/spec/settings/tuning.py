@@ -78,6 +78,8 @@ class Tuning(Section):
     """The share of rows that the busiest of many ranks gets extra under natural routing."""
     host_expert_us: Positive = 2500
     """What experts add to `host_layer_us`."""
+    host_update_ns: Positive = 0.3
+    """What a node's cores together take to update one offloaded weight."""
 
 
 class Calibration(Section):

@@ -121,8 +121,10 @@ class _OrAll:
 
 
 def choices_or_all(kind: Any) -> Any:
-    """The type of an axis of `Literal` or `bool` values."""
+    """The type of an axis of `Literal` or `bool` values. Where `all` is one of them, it stands only for itself."""
     choices = typing.get_args(kind) or (False, True)
+    if "all" in choices:
+        return OneOrMore[kind]
     return Annotated[OneOrMore[kind], BeforeValidator(lambda given: choices if _is_all(given) else given), _OrAll()]
 
 

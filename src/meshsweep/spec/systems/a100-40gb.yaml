@@ -9,3 +9,5 @@ peak_tflops: {bf16: 312, fp16: 312, fp32: 19.5} # dense, without sparsity; fp32 
 memory_bandwidth_gbs: 1555
 fast_link_gbs: 300 # half of 600 GB/s of NVLink, which counts both directions
 slow_link_gbs: 25 # DGX A100: a 200 Gb/s card a GPU
+host_memory_gib: 1024 # unconfirmed: DGX A100
+host_link_gbs: 15.75 # unconfirmed: in a DGX A100, two GPUs share a PCIe 4 link

@@ -10,3 +10,5 @@ memory_bandwidth_gbs: 2039
 fast_link_gbs: 300 # half of 600 GB/s of NVLink, which counts both directions
 slow_link_gbs: 25 # DGX A100: a 200 Gb/s card a GPU
 gpu_power_w: 400 # NVIDIA's ai-dynamo/aiconfigurator, systems/a100_sxm.yaml
+host_memory_gib: 2048 # unconfirmed: DGX A100
+host_link_gbs: 15.75 # unconfirmed: in a DGX A100, two GPUs share a PCIe 4 link

@@ -11,3 +11,5 @@ memory_bandwidth_gbs: 7700
 fast_link_gbs: 900 # half of 1.8 TB/s of NVLink, which counts both directions
 slow_link_gbs: 50 # DGX B200: a 400 Gb/s card a GPU
 gpu_power_w: 1000 # NVIDIA's ai-dynamo/aiconfigurator, systems/b200_sxm.yaml
+host_memory_gib: 2048 # unconfirmed: DGX B200
+host_link_gbs: 63 # PCIe 5

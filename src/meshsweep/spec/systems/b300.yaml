@@ -11,3 +11,5 @@ memory_bandwidth_gbs: 7750
 fast_link_gbs: 900 # half of 1.8 TB/s of NVLink, which counts both directions
 slow_link_gbs: 100 # an 800 Gb/s card a GPU
 gpu_power_w: 1100 # NVIDIA's ai-dynamo/aiconfigurator, systems/b300_sxm.yaml
+host_memory_gib: 2048 # unconfirmed: DGX B300
+host_link_gbs: 63 # unconfirmed: PCIe 5

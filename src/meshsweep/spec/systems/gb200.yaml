@@ -12,3 +12,5 @@ fast_domain: 72 # DGX GB200 user guide: NVLink spans an NVL72 rack
 fast_link_gbs: 900 # half of 1.8 TB/s of NVLink, which counts both directions
 slow_link_gbs: 50 # DGX GB200 user guide: a 400 Gb/s card a GPU
 gpu_power_w: 1200 # NVIDIA's ai-dynamo/aiconfigurator, systems/gb200.yaml
+host_memory_gib: 894 # unconfirmed: two Grace CPUs of 480 GB
+host_link_gbs: 225 # unconfirmed: two GPUs share a CPU's 450 GB/s of NVLink-C2C

@@ -11,3 +11,5 @@ memory_bandwidth_gbs: 4000
 fast_link_gbs: 450 # half of 900 GB/s of NVLink, which counts both directions
 fast_topology: mesh # four-way nodes have no NVSwitch
 slow_link_gbs: 25 # four-way HPE Cray EX nodes: a 200 Gb/s card a GPU
+host_memory_gib: 447 # unconfirmed: four Grace CPUs of 120 GB
+host_link_gbs: 450 # half of 900 GB/s of NVLink-C2C, which counts both directions

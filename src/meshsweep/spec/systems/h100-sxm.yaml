@@ -11,3 +11,5 @@ memory_bandwidth_gbs: 3350
 fast_link_gbs: 450 # half of 900 GB/s of NVLink, which counts both directions
 slow_link_gbs: 50 # DGX H100: a 400 Gb/s card a GPU
 gpu_power_w: 700 # NVIDIA's ai-dynamo/aiconfigurator, systems/h100_sxm.yaml
+host_memory_gib: 2048 # unconfirmed: DGX H100
+host_link_gbs: 63 # PCIe 5

@@ -11,3 +11,5 @@ fast_link_gbs: 448 # half of seven Infinity Fabric links of 128 GB/s, which coun
 fast_topology: mesh # one link to each other GPU
 slow_link_gbs: 50 # AMD's eight-GPU platform with a 400 Gb/s card a GPU
 gpu_power_w: 750 # gpu.blog/gpus/instinct-mi300x-mi300x
+host_memory_gib: 1536 # unconfirmed: as much as its GPUs have
+host_link_gbs: 63 # PCIe 5

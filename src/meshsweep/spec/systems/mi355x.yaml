@@ -13,3 +13,5 @@ fast_link_gbs: 535 # half of seven Infinity Fabric links of about 153 GB/s, whic
 fast_topology: mesh # one link to each other GPU
 slow_link_gbs: 50 # a 400 Gb/s card a GPU
 gpu_power_w: 1400 # tomshardware.com/pc-components/gpus/amds-instinct-mi355x-accelerator-will-consume-1-400-watts
+host_memory_gib: 2304 # unconfirmed: as much as its GPUs have
+host_link_gbs: 63 # unconfirmed: PCIe 5

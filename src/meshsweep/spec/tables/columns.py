@@ -1,6 +1,6 @@
 """The columns of the run table, in order, with their types."""
 
-from meshsweep.spec.layout import AXES
+from meshsweep.spec.layout import AXES, TRAINING_AXES
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 
 FORMAT_VERSION = 1
@@ -105,6 +105,7 @@ PREDICTION: dict[str, type] = {
     "predicted_mfu_causal": float,
     "predicted_natural_slowdown": float,
     "predicted_natural_fit_chance": float,
+    "predicted_host_memory_gib": float,
 }
 PLANNED = IDENTITY | SHAPE | LAYOUT | {"parameters": int, "active_parameters": int, "constants": str}
 COLUMNS = PLANNED | RESULT | PREDICTION | {"format_version": int}
@@ -114,4 +115,4 @@ BRIEF_PLAN = ("experiment", "model", "seq_len", "global_batch_size", "gpus", "dp
 BRIEF_RESULT = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "status", "tok/s/gpu", "mfu_causal")
 
 # What runs must share to compete. The trainer is not among them, so that trainers can be compared.
-CONTEST = ("experiment", "system", "model", *SHAPE, "global_batch_size", "gpus")
+CONTEST = ("experiment", "system", "model", *SHAPE, "global_batch_size", "gpus", *TRAINING_AXES)

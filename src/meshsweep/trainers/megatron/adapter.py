@@ -119,6 +119,11 @@ def _default_variables(layout: Layout, gpu_model: str, is_recipe: bool) -> dict[
     return variables
 
 
+def _start_variables(run: Run, flag_lines: Sequence[Sequence[str]]) -> dict[str, object]:
+    is_mocked = run.layout.document_len and ["--mock-data"] in flag_lines
+    return {**start_variables(run), **({"DOCUMENT_LEN": run.layout.document_len} if is_mocked else {})}
+
+
 def _program(
     training: Training, placement: Placement, flag_lines: Sequence[Sequence[str]], exports: str = ""
 ) -> Program:
@@ -127,7 +132,7 @@ def _program(
     variables = _default_variables(training.run.layout, placement.gpu_model, options.benchmark_recipe)
     exports += "".join(f'export {name}="${{{name}:-{value}}}"\n' for name, value in variables.items())
     start, files = f"exec {PYTHON} {shlex.quote(options.script)}", {}
-    if constants := start_variables(training.run):
+    if constants := _start_variables(training.run, flag_lines):
         values = {"MEGATRON_SCRIPT": options.script, **constants}
         exports += "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in values.items())
         start, files = f"exec {PYTHON} {START_FILE}", {START_FILE: template(__file__, "start")}
@@ -188,6 +193,7 @@ class Megatron(Trainer):
     options = MegatronOptions
     config_files = (SCRIPT_FILE,)
     axes = FIRST_AXES | {"tp_overlap", "grad_dtype", "ep", "expert_tp", "routing", "dispatcher", "fp8"}
+    axes |= {"recompute_layers", "offload", "attention_kernel", "optimizer", "document_len"}
     llama_options = frozenset(_LLAMA_OPTIONS)
     waived_rules = (LAYER_ON_EVERY_STAGE, EVEN_KEY_VALUE_HEADS)
     logged_columns = (
@@ -196,6 +202,7 @@ class Megatron(Trainer):
         *("dp", "tp", "pp", "cp", "micro_batch_size", "global_batch_size", "zero_stage", "zero_group_size"),
         *("pp_schedule", "virtual_stages", "recompute", "attention", "fused_loss", "tp_overlap"),
         *("ep", "expert_tp", "routing", "fp8", "cp_mode", "grad_dtype"),
+        *("recompute_layers", "offload", "optimizer", "attention_kernel"),
     )
     has_trials = True
     loads_weights = True
@@ -227,7 +234,8 @@ class Megatron(Trainer):
         return doubts_about(_options(training.options).arguments, ours)
 
     def config_files_of(self, training: Training) -> Sequence[str]:
-        return (SCRIPT_FILE, START_FILE) if start_variables(self.as_timed(training).run) else (SCRIPT_FILE,)
+        timed = self.as_timed(training)
+        return (SCRIPT_FILE, START_FILE) if _start_variables(timed.run, flags_of(timed)) else (SCRIPT_FILE,)
 
     def needs(self, experiment: Experiment) -> Needs:
         script = _options(experiment.trainer_options).script

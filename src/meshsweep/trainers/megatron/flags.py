@@ -14,6 +14,8 @@ Flags = dict[str, object]
 FLEX_DISPATCHERS = ("deepep", "hybridep")
 # With one scale a tensor, gradients need the wider range of E5M2, which `hybrid` gives them.
 FP8_FORMATS = {"tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}
+# Transformer Engine's backend, and its version of FlashAttention.
+KERNELS = {"cudnn": ("fused", None), "fa2": ("flash", 2), "fa3": ("flash", 3)}
 _FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
 _EXPERT_LAYOUT = ("moe-token-dispatcher-type", "moe-flex-dispatcher-backend", "moe-grouped-gemm", "moe-router-dtype")
 
@@ -110,6 +112,8 @@ def _pipeline_flags(run: Run) -> Flags:
 def _layout_flags(run: Run) -> Flags:
     layout, ulysses = run.layout, run.layout.ulysses_ranks(run.shape)
     is_full = layout.recompute == "full"
+    has_replicas = layout.replicas > 1 or (run.shape.num_experts > 0 and layout.expert_replicas > 1)
+    backend, version = KERNELS.get(layout.attention_kernel, (None, None))
     return plain_flags(run, of_layout=True) | {
         "cp-comm-type": layout.cp > 1 and {"ulysses": "a2a", "ring": "p2p", "hybrid": "a2a+p2p"}[layout.cp_mode],
         "hierarchical-context-parallel-sizes": layout.cp_mode == "hybrid" and (ulysses, layout.cp // ulysses),
@@ -117,13 +121,15 @@ def _layout_flags(run: Run) -> Flags:
         "sequence-parallel": layout.sequence_parallel,
         "use-distributed-optimizer": layout.zero_stage > 0,
         "num-distributed-optimizer-instances": bool(layout.zero_group_size) and layout.replicas // layout.zero_shards,
-        "overlap-grad-reduce": layout.replicas > 1 or (run.shape.num_experts > 0 and layout.expert_replicas > 1),
-        "overlap-param-gather": layout.zero_stage > 0,
+        "overlap-grad-reduce": has_replicas,
+        "overlap-param-gather": has_replicas and layout.zero_stage > 0,
         "recompute-granularity": layout.recompute != "none" and layout.recompute,
         "recompute-modules": layout.recompute == "selective" and _recomputed_modules(run),
-        "recompute-method": is_full and "uniform",
-        "recompute-num-layers": is_full and 1,
-        "attention-backend": "unfused" if layout.attention == "plain" else None,
+        "recompute-method": is_full and ("block" if layout.recompute_layers else "uniform"),
+        "recompute-num-layers": is_full and (layout.recompute_layers or 1),
+        "attention-backend": "unfused" if layout.attention == "plain" else backend,
+        "flash-attention-version": version,
+        "dataloader-inter-document-masking": layout.document_len > 0,
         # Megatron's own fused kernel keeps as much as the unfused loss.
         "cross-entropy-fusion-impl": layout.fused_loss and "te",
     }
@@ -151,6 +157,20 @@ def _precision_flags(run: Run) -> Flags:
         "fp8-recipe": fp8 != "none" and fp8,
         # Otherwise Transformer Engine keeps FP8 copies beside the weights. It needs a sharded optimizer.
         "fp8-param-gather": fp8 != "none" and run.layout.zero_stage > 0,
+    } | _state_flags(run)
+
+
+def _state_flags(run: Run) -> Flags:
+    layout, moments = run.layout, run.layout.optimizer == "adamw_bf16" and "bf16"
+    return {
+        "optimizer": layout.optimizer == "muon" and "muon",
+        "use-precision-aware-optimizer": bool(moments) or layout.offloads_state,
+        "exp-avg-dtype": moments,
+        "exp-avg-sq-dtype": moments,
+        "optimizer-cpu-offload": layout.offloads_state,
+        "overlap-cpu-optimizer-d2h-h2d": layout.offloads_state,
+        # Megatron insists that the last layer's activations stay.
+        "cpu-offloading-num-layers": layout.offload == "activations" and run.shape.num_hidden_layers - 1,
     }
 
 

@@ -15,6 +15,7 @@ from meshsweep.logs.undescribed import (
 from meshsweep.spec.layout import Dispatcher
 from meshsweep.spec.run import Row
 from meshsweep.streams import line_blocks
+from meshsweep.trainers.megatron.flags import KERNELS
 from meshsweep.trainers.megatron.settings import logged_counts
 
 # Megatron prints `name ...... value`, and Primus also `name : value (type)`.
@@ -229,12 +230,38 @@ def _layout(given: _Arguments, row: Row) -> _Reading:
     }
     if zero_stage and "dp" in row and (groups := given.count("num_distributed_optimizer_instances") or 1) > 1:
         columns["zero_group_size"] = row["dp"] * row.get("cp", 1) // groups
+    if 0 < (recomputed or 0) < stage_layers:
+        columns["recompute_layers"] = recomputed
+    kernel = (given.get("attention_backend", "").rpartition(".")[2], given.count("flash_attention_version"))
+    columns.update(("attention_kernel", ours) for ours, theirs in KERNELS.items() if theirs == kernel)
     doubts: dict[str, object] = {
-        "offloading to the host": given.is_on(
-            "optimizer_cpu_offload", "cpu_offloading", "cpu_optimizer", "fine_grained_activation_offloading"
-        ),
         "GTP's sharding of weights": (given.count("gtp_weight_remat_size") or 1) > 1,
-        "recomputing only some layers": 0 < (recomputed or 0) < stage_layers,
+        "attention within documents of unknown length": given.is_on("dataloader_inter_document_masking"),
+    }
+    return _Reading(columns, doubts)
+
+
+def _state(given: _Arguments, layers: int) -> _Reading:
+    """The optimizer, and what lies in the host's memory."""
+    name = given.get("optimizer", "adam")
+    halves = [given.get(f"{moment}_dtype", "").endswith(("bf16", "bfloat16")) for moment in ("exp_avg", "exp_avg_sq")]
+    columns = (
+        {"optimizer": "muon"} if name in ("muon", "dist_muon") else {"optimizer": "adamw_bf16"} if all(halves) else {}
+    )
+    of_state, of_layers = (
+        given.is_on("optimizer_cpu_offload", "cpu_optimizer"),
+        given.count("cpu_offloading_num_layers"),
+    )
+    columns |= {"offload": "optimizer"} if of_state else {"offload": "activations"} if of_layers else {}
+    is_partial = (of_state and given.get("optimizer_offload_fraction", "1.0") != "1.0") or (
+        of_layers and (of_state or of_layers < layers - 1)
+    )
+    doubts: dict[str, object] = {
+        "another optimizer than Adam or Muon": name not in ("adam", "muon", "dist_muon"),
+        "moments in two dtypes": any(halves) and not all(halves),
+        "this kind of offloading to the host": is_partial
+        or given.is_on("fine_grained_activation_offloading")
+        or (given.is_on("cpu_offloading") and not of_layers),
     }
     return _Reading(columns, doubts)
 
@@ -304,11 +331,9 @@ def megatron_settings(text: str) -> Row:
         "tie_word_embeddings": not given.is_on("untie_embeddings_and_output_weights"),
         "dtype": "bf16" if given.is_on("bf16") else "fp16" if given.is_on("fp16") else "fp32",
     }
-    doubts: dict[str, object] = {
-        "FP4": given.is_set("fp4"),
-        "another optimizer than Adam": given.get("optimizer", "adam") != "adam",
-    }
-    for part in (_model(given, row), _fp8(given), _layout(given, row), _context(given, row.get("cp", 1))):
+    doubts: dict[str, object] = {"FP4": given.is_set("fp4")}
+    parts = (_model(given, row), _fp8(given), _layout(given, row), _context(given, row.get("cp", 1)))
+    for part in (*parts, _state(given, row.get("num_hidden_layers", 0))):
         row |= part.columns
         doubts |= part.doubts
     return row | {"doubt": undescribed(doubts)}

@@ -106,8 +106,47 @@ _EXPERT_RULES = (
         ),
     ),
 )
+_STATE_RULES = (
+    only("megatron", "optimizer", "adamw", "adamw_bf16", "muon"),
+    only("megatron", "offload", "none", "optimizer", "activations"),
+    Rule(
+        "megatron needs zero_stage 1 and bf16 for adamw_bf16",
+        lambda run: run.layout.optimizer != "adamw_bf16" or (run.layout.zero_stage == 1 and run.dtype == "bf16"),
+    ),
+    Rule(
+        "megatron's muon needs zero_stage 0 or 1 over all replicas, bf16, and no fp8",
+        lambda run: (
+            run.layout.optimizer != "muon"
+            or (
+                run.layout.zero_stage < 2
+                and not run.layout.zero_group_size
+                and run.dtype == "bf16"
+                and run.layout.fp8 == "none"
+            )
+        ),
+    ),
+    Rule(
+        "megatron offloads the optimizer only with zero_stage 1, adamw, bf16 and no fp8",
+        lambda run: (
+            not run.layout.offloads_state
+            or (run.layout.zero_stage, run.layout.optimizer, run.dtype, run.layout.fp8) == (1, "adamw", "bf16", "none")
+        ),
+    ),
+    Rule(
+        "megatron offloads activations only of several layers, without pp or recompute",
+        lambda run: (
+            run.layout.offload != "activations"
+            or (run.layout.pp == 1 < run.shape.num_hidden_layers and run.layout.recompute == "none")
+        ),
+    ),
+    Rule(
+        "megatron's document_len needs flash attention",
+        lambda run: not run.layout.document_len or run.layout.attention == "flash",
+    ),
+)
 RULES = (
     *_MODEL_RULES,
+    *_STATE_RULES,
     only("megatron", "pp_schedule", "1f1b", "interleaved"),
     only("megatron", "compile", False),
     only("megatron", "packed_qkv", True),
@@ -152,6 +191,7 @@ def system_rules(system: System, chooses_overlap: bool) -> list[Rule]:
 
     return [
         *dispatcher_rules(system),
+        Rule("tp_overlap needs NVLink", lambda run: not (run.layout.tp_overlap and system.fast_topology == "pcie")),
         Rule("this GPU has no multicast for tp_overlap", lambda run: not (is_untried and run.layout.tp_overlap)),
         Rule("tp_overlap needs tp within NVLink's reach", lambda run: not run.layout.tp_overlap or is_tp_near(run)),
     ]

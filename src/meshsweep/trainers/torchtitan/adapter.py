@@ -23,7 +23,7 @@ from meshsweep.trainers.torchtitan import export as torchtitan_export
 from meshsweep.trainers.torchtitan import log
 from meshsweep.trainers.torchtitan.constants import unbuildable
 from meshsweep.trainers.torchtitan.options import TorchtitanOptions, checked_options, undescribed_settings
-from meshsweep.trainers.torchtitan.recipe import RECIPE_MODULE, recipe_files
+from meshsweep.trainers.torchtitan.recipe import RECIPE_MODULE, has_graphs, recipe_files
 from meshsweep.trainers.torchtitan.rules import FITS_TEST_TOKENIZER, RULES_02, RULES_04, as_it_runs, system_rules
 from meshsweep.trainers.torchtitan.toml import CONFIG_FILE, FLAVOR_MODULE, toml_files
 from meshsweep.trainers.torchtitan.version import version_check
@@ -60,6 +60,8 @@ class Torchtitan(Trainer):
     habits = Habits(
         logit_bytes=10,
         compiles_loss=1,
+        fuses_head=1,
+        freezes_master=1,
         selective_drops_activation=0,
         pipeline_keeps_whole=1,
         selective_by_operation=1,
@@ -72,6 +74,7 @@ class Torchtitan(Trainer):
     options = TorchtitanOptions
     config_files = (CONFIG_FILE, f"{FLAVOR_MODULE}.py", f"{RECIPE_MODULE}.py")
     axes = FIRST_AXES | {"tp_overlap", "grad_dtype", "ep", "expert_tp", "routing", "dispatcher", "fp8"}
+    axes |= {"recompute_layers", "offload", "optimizer", "master_weights", "lora_rank", "lora_targets", "document_len"}
     llama_options = frozenset(
         (
             *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
@@ -82,7 +85,7 @@ class Torchtitan(Trainer):
     # The log does not tell ZeRO 2 from 3, and 0.4's names neither its cp_mode nor the model's sizes.
     logged_columns = (
         *("dp", "tp", "pp", "cp", "ep", "micro_batch_size", "global_batch_size", "seq_len"),
-        *("pp_schedule", "virtual_stages", "recompute", "fp8"),
+        *("pp_schedule", "virtual_stages", "recompute", "recompute_layers", "fp8", "lora_rank"),
         *("num_hidden_layers", "hidden_size", "num_attention_heads", "vocab_size", "num_experts"),
     )
     has_trials = True
@@ -119,11 +122,11 @@ class Torchtitan(Trainer):
         return as_it_runs(run, checked_options(experiment.trainer_options).planned_version)
 
     def doubts(self, training: Training) -> Sequence[str]:
-        options, layout = checked_options(training.options), training.run.layout
-        settings = undescribed_settings(options.base_config, layout.fp8, layout.compile)
+        options = checked_options(training.options)
+        settings = undescribed_settings(options.base_config, training.run)
         doubts = [undescribed({f"torchtitan's {text}": True}) for text in settings]
-        has_graphs = layout.ep == 1 and not value_at(options.base_config, "training.disable_cuda_graphs")
-        if options.planned_version == "0.4" and has_graphs and training.warmup_steps < _CAPTURE_STEP:
+        is_captured = has_graphs(training.run) and not value_at(options.base_config, "training.disable_cuda_graphs")
+        if options.planned_version == "0.4" and is_captured and training.warmup_steps < _CAPTURE_STEP:
             doubts.append(f"torchtitan records a CUDA graph in a timed step; give warmup_steps {_CAPTURE_STEP}")
         return doubts
 

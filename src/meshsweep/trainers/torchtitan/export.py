@@ -30,11 +30,21 @@ _OF_A_BENCHMARK = (
     "profiler",
 )
 _LAYOUT_02 = (
-    *("training.local_batch_size", "training.global_batch_size"),
+    *("training.local_batch_size", "training.global_batch_size", "training.enable_cpu_offload", "training.dtype"),
     *("parallelism", "activation_checkpoint", "compile"),
 )
 # In 0.4 these are objects of the model's config, and no plain settings.
-_BUILT_IN_04 = ("recompute", "fused_loss", "compile", "tp_overlap", "fp8", "dispatcher")
+_BUILT_IN_04 = (
+    "recompute",
+    "recompute_layers",
+    "fused_loss",
+    "compile",
+    "tp_overlap",
+    "fp8",
+    "dispatcher",
+    "lora_rank",
+)
+_DOCUMENTS_OVER_MEAN = 4
 # The model types whose names for tensors torchtitan's three models know.
 _READABLE_TYPES = ("llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v3")
 _CHECKPOINTS_04 = """
@@ -104,6 +114,10 @@ def _recipe_files(real: RealTraining, options: TorchtitanOptions) -> dict[str, s
         config["hf_assets_path"] = blanks.TOKENIZER
     if _is_test_asset(config["dataloader"]["dataset"], TEST_DATA, options):
         config["dataloader"]["dataset"] = blanks.DATA_FILES
+    if training.run.layout.document_len:
+        # Real documents differ in length, and the packer pads a micro-batch that has more than this many.
+        most = _DOCUMENTS_OVER_MEAN * config["dataloader"]["max_num_documents"]
+        config["dataloader"] |= {"within_documents": True, "max_num_documents": most}
     source = torchtitan_recipe.recipe_module(training.run, with_marks(training.run), config)
     source += _CHECKPOINTS_04.format({"interval": blanks.CHECKPOINT_STEPS} | _initial_load(real.weights))
     return {f"{torchtitan_recipe.RECIPE_MODULE}.py": blanks.with_bare_numbers(source)}

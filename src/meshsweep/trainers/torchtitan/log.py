@@ -11,6 +11,7 @@ _BETWEEN_RUNS = ("Starting job:", "step:  1 ", "Training completed")
 KEYWORDS = (
     *(b"Trainer is initialized", b"device mesh with", b"Applied ", b"Using pipeline schedule", b"Compiling each"),
     *(b"loat8", b"MXFP8", b"MXLinear", b"MX training", b"NVFP4", b"use dynamic", b"Async TP", b"parameter count"),
+    b"LoRA training",
     *(words.encode() for words in _BETWEEN_RUNS),
     *logged_model.KEYWORDS,
 )
@@ -106,6 +107,12 @@ def torchtitan_settings(text: str) -> Row:
         row["recompute"] = modes[-1].lower()
     elif policies := re.findall(r"Applied (Full|Default)ActivationRematConfig", text):
         row["recompute"] = "full" if policies[-1] == "Full" else "selective"
+    if counts := re.findall(r"Applied (?:FirstLayersRematConfig to|recomputation to .* the first) (\d{1,6})", text):
+        row |= {"recompute": "full", "recompute_layers": max(map(int, counts))}
+    row |= {"offload": "all"} if "Applied CPU Offloading" in text else {}
+    if adapters := re.findall(r"LoRA training active with rank=(\d{1,6})(.*)", text):
+        has_all = re.search(r"all supported|w13|w2", adapters[-1][1])
+        row |= {"lora_rank": int(adapters[-1][0]), "lora_targets": "all" if has_all else "attention"}
     schedules = re.findall(r"Using pipeline schedule (\w+) with (\d+) microbatches and (\d+) stages", text)
     schedule, micro_batches, stages = schedules[-1] if schedules else ("1F1B", 1, 0)
     if schedules and mesh and schedule in _SCHEDULES:
@@ -125,7 +132,6 @@ def torchtitan_settings(text: str) -> Row:
     doubts |= fp8_doubts | {
         UNKNOWN_EXPERTS: is_unknown,
         "whether tp cuts the experts": "dp_shard_mod_ep" in mesh and mesh.get("tp", 1) > 1,
-        "offloading to the host": "Applied CPU Offloading" in text,
         f"the pipeline schedule {schedule}": schedule not in _SCHEDULES,
     }
     return row | ({"doubt": doubt} if (doubt := undescribed(doubts)) else {})

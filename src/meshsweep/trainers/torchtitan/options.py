@@ -6,10 +6,11 @@ from typing import Any
 import tomli_w
 from pydantic import Field, ValidationInfo, field_validator
 
+from meshsweep.spec.run import Run
 from meshsweep.spec.settings.validation import TRUSTED_PATHS, Section
 from meshsweep.trainers.options import BaseConfig
-from meshsweep.trainers.settings import changed, value_at
-from meshsweep.trainers.torchtitan.settings import SETTINGS_02, SETTINGS_04
+from meshsweep.trainers.settings import changed, value_at, written
+from meshsweep.trainers.torchtitan.settings import OF_STATE, SETTINGS_02, SETTINGS_04
 from meshsweep.trainers.torchtitan.version import Version, version_of
 
 _SECTIONS_04 = ("training", "parallelism", "dataloader", "optim", "metrics", "comm", "debug", "garbage_collector")
@@ -111,9 +112,11 @@ def checked_options(dump: Mapping[str, Any] | None) -> TorchtitanOptions:
     return TorchtitanOptions.model_validate(dump, context=TRUSTED_PATHS)
 
 
-def undescribed_settings(config: Mapping[str, Any], fp8: str, is_compiled: bool) -> list[str]:
+def undescribed_settings(config: Mapping[str, Any], run: Run) -> list[str]:
     """As `key = value`."""
-    harmless = _HARMLESS | (_HARMLESS_COMPILED if is_compiled else {})
+    fp8, replaced = run.layout.fp8, written(OF_STATE, run)
+    harmless = _HARMLESS | (_HARMLESS_COMPILED if run.layout.compile else {})
+    harmless = {key: values for key, values in harmless.items() if not value_at(replaced, key)}
     harmless |= _HARMLESS_IN_FLOAT8 if fp8 == "tensorwise" else {}
     keys = [key for key, values in harmless.items() if value_at(config, key) not in (None, *values)]
     skipped = f"quantize.linear.{'mx' if fp8 == 'mxfp8' else 'float8'}.filter_fqns"

@@ -15,6 +15,7 @@ from meshsweep.trainers.templates import template
 from meshsweep.trainers.torchtitan.options import TorchtitanOptions
 from meshsweep.trainers.torchtitan.rules import model_name
 from meshsweep.trainers.torchtitan.settings import (
+    OF_STATE,
     SETTINGS_04,
     TEST_DATA,
     TEST_TOKENIZER,
@@ -46,16 +47,23 @@ def with_defaults(training: Training, options: TorchtitanOptions) -> dict[str, A
     return config
 
 
+def has_graphs(run: Run) -> bool:
+    """Sending tokens to their experts and offloading wait for the host, which a CUDA graph cannot."""
+    return run.layout.ep == 1 and run.layout.offload == "none"
+
+
 def of_run(training: Training) -> dict[str, Any]:
-    # Sending tokens to their experts waits for the host, which a CUDA graph cannot.
-    graphs = {"disable_cuda_graphs": True} if training.run.layout.ep > 1 else {}
+    graphs = {} if has_graphs(training.run) else {"disable_cuda_graphs": True}
     of_benchmark = {
         "dump_folder": ".",
         "training": {"steps": training.steps} | graphs,
         "metrics": {"log_freq": 1},
         "profiler": profiling(training),
     }
-    return merged(written(SETTINGS_04, training.run), of_benchmark)
+    if training.run.layout.offloads_state:
+        # The shards are initialized on the host, where they would otherwise all get the same random numbers.
+        of_benchmark["debug"] = {"distinct_seed_mesh_axes": ["pp", "dp_shard"]}
+    return merged(written((*SETTINGS_04, *OF_STATE), training.run), of_benchmark)
 
 
 def _rope(constants: Constants) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Literal
 
-from meshsweep.spec.layout import Layout
+from meshsweep.spec.layout import GradDtype, Layout
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import ENOUGH_MICRO_BATCHES, EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
@@ -47,6 +47,11 @@ def _has_float8_experts(run: Run) -> bool:
 
 _LLAMA_FAMILY = Rule("torchtitan needs family llama", lambda run: run.shape.family == "llama")
 _OF_BOTH = (
+    only("torchtitan", "offload", "none", "all"),
+    Rule(
+        "torchtitan offloads only with FSDP over several ranks",
+        lambda run: run.layout.offload == "none" or run.layout.zero_shards > 1,
+    ),
     Rule("torchtitan shards over all of cp", lambda run: run.layout.zero_shards % run.layout.cp == 0),
     Rule(
         "torchtitan needs ep x expert_tp to divide tp x the ranks that ZeRO shards over",
@@ -80,6 +85,9 @@ RULES_02 = (
         lambda run: (run.layout.attention == "flash") == (run.dtype == "bf16"),
     ),
     only("torchtitan", "fused_loss", False),
+    only("torchtitan 0.2", "optimizer", "adamw"),
+    Rule("torchtitan 0.2 has no LoRA", lambda run: not run.layout.lora_rank),
+    Rule("torchtitan 0.2 has no document_len", lambda run: not run.layout.document_len),
     Rule(
         "torchtitan's zero_stage 0 cannot be combined with tp, pp or cp",
         lambda run: run.layout.zero_stage > 0 or run.layout.replicas == 1 or run.layout.dp == run.layout.gpus,
@@ -145,6 +153,17 @@ RULES_04 = (
     Rule("torchtitan 0.4 needs bf16", lambda run: run.dtype == "bf16"),
     only("torchtitan", "zero_stage", 0, 2, 3),
     only("torchtitan 0.4", "attention", "flash"),
+    only("torchtitan 0.4", "optimizer", "adamw", "adamw_bf16"),
+    Rule(
+        "torchtitan's adamw_bf16 needs master_weights, and no offloading",
+        lambda run: run.layout.optimizer == "adamw" or (run.layout.master_weights and run.layout.offload == "none"),
+    ),
+    Rule(
+        "torchtitan's LoRA excludes latent attention, fp8 and tp_overlap",
+        lambda run: (
+            not (run.layout.lora_rank and (run.shape.kv_lora_rank or run.layout.fp8 != "none" or run.layout.tp_overlap))
+        ),
+    ),
     Rule(
         "torchtitan cannot tie the embeddings in a pipeline",
         lambda run: run.layout.pp == 1 or not run.shape.tie_word_embeddings,
@@ -205,8 +224,10 @@ def as_it_runs(run: Run, version: Version) -> Layout:
     layout = run.layout
     if layout.dispatcher == "alltoall" or (layout.dispatcher and layout.ep == 1):
         layout = replace(layout, dispatcher="")
-    if layout.grad_dtype == "fp32":
-        layout = replace(layout, grad_dtype="")
+    if layout.grad_dtype != "bf16":
+        # Without master weights, an empty cell would be predicted as a reduction in bf16.
+        usual: GradDtype = "" if layout.master_weights else "fp32"
+        layout = replace(layout, grad_dtype=usual) if layout.grad_dtype != usual else layout
     if version == "0.2" and run.shape.num_experts and layout.ep == layout.expert_tp == 1 < layout.tp:
         layout = replace(layout, expert_tp=layout.tp)
     if version == "0.4" and layout.cp > 1 and layout.cp_mode == "ulysses" and layout.packed_qkv:

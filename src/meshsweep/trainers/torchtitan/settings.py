@@ -42,6 +42,10 @@ def _local_batch(run: Run) -> int:
     return layout.micro_batch_size * (layout.batch_accumulation_per_replica if layout.pp > 1 else 1)
 
 
+def _documents(run: Run) -> int:
+    return run.layout.micro_batch_size * -(-run.seq_len // (run.layout.document_len or run.seq_len))
+
+
 _DEGREES = (
     Setting("parallelism.data_parallel_shard_degree", "zero_group_size", _shards),
     Setting("parallelism.data_parallel_replicate_degree", "zero_group_size", lambda run: run.layout.dp // _shards(run)),
@@ -109,7 +113,7 @@ SETTINGS_04 = (
     ),
     Setting("training.mixed_precision_param", "dtype", lambda run: "bfloat16"),
     Setting("training.mixed_precision_reduce", "grad_dtype", {"": "float32", "fp32": "float32", "bf16": "bfloat16"}),
-    Setting("dataloader.max_num_documents", "micro_batch_size", SAME),
+    Setting("dataloader.max_num_documents", "micro_batch_size", _documents),
     Setting("dataloader.num_mtp_layers", "model"),
     *_DEGREES,
     Setting("parallelism.expert_parallel_degree", "ep", SAME),
@@ -128,6 +132,19 @@ SETTINGS_04 = (
         lambda run: stage_modules(run, "lm_head") if run.layout.pp > 1 else None,
     ),
 )
+
+
+# A user's own value for one of these gives the row a doubt, unless it agrees.
+OF_STATE = (
+    Setting("training.enable_cpu_offload", "offload", {"all": True}),
+    Setting("training.dtype", "master_weights", {False: "bfloat16"}),
+    Setting("optim.optimizer.moment_dtype", "optimizer", {"adamw_bf16": "bfloat16"}),
+)
+
+
+def recomputed_layers(run: Run) -> list[int]:
+    """Empty where all are, or none."""
+    return [layer for layers in run.stage_layers() for layer in layers[: run.layout.recompute_layers]]
 
 
 def profiling(training: Training) -> dict[str, Any]:

@@ -16,10 +16,12 @@ from meshsweep.trainers.templates import template
 from meshsweep.trainers.torchtitan.options import NOT_IN_FP8, TorchtitanOptions
 from meshsweep.trainers.torchtitan.rules import model_name
 from meshsweep.trainers.torchtitan.settings import (
+    OF_STATE,
     SETTINGS_02,
     TEST_DATA,
     TEST_TOKENIZER,
     profiling,
+    recomputed_layers,
     timed_constants,
 )
 
@@ -125,6 +127,10 @@ def flavor_module(run: Run, constants: Constants) -> str:
     flavor += _TIED_AFTER_SHARDING if run.shape.tie_word_embeddings else ""
     if run.layout.ep > 1 and run.layout.recompute == "selective":
         flavor += _FSDP_HIDDEN_FROM_RECOMPUTATION
+    if layers := recomputed_layers(run):
+        flavor += "\n" + template(__file__, "recompute_some").replace(
+            "= ...", f"= {run.layout.recompute_layers}, {layers}"
+        )
     # Training ignores `context_parallel_rotate_method`, and would gather all keys and values instead of a ring.
     ring = (
         "from torch.distributed.tensor.experimental._attention import set_rotate_method\n"
@@ -181,7 +187,7 @@ def of_run(training: Training) -> dict[str, Any]:
         "validation": {"enable": False},
         "profiling": profiling(training),
     }
-    return merged(written(SETTINGS_02, training.run), of_benchmark)
+    return merged(written((*SETTINGS_02, *OF_STATE), training.run), of_benchmark)
 
 
 def toml_files(training: Training, options: TorchtitanOptions) -> dict[str, str]:

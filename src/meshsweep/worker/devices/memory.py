@@ -72,3 +72,28 @@ class TensorMemory(TorchDispatchMode):
             size_bytes = self.sizes.pop(key)
             self.live_bytes -= size_bytes
             self.on_change(key, -size_bytes, is_peak=False)
+
+
+class ShardedTensorMemory(TensorMemory):
+    """For another trainer's code, whose DTensors hide their shards, and whose FSDP frees storage by resizing it."""
+
+    def __enter__(self) -> "ShardedTensorMemory":
+        resize = self._resize = torch.UntypedStorage.resize_
+
+        def counted(storage: torch.UntypedStorage, size_bytes: int) -> Any:
+            resized = resize(storage, size_bytes)
+            self._count(storage)
+            return resized
+
+        torch.UntypedStorage.resize_ = counted  # type: ignore[method-assign, assignment]
+        super().__enter__()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        torch.UntypedStorage.resize_ = self._resize  # type: ignore[method-assign]
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # DTensor then calls the operator again, on the shards.
+        is_sharded = any(kind.__name__ == "DTensor" for kind in types)
+        return NotImplemented if is_sharded else super().__torch_dispatch__(func, types, args, kwargs)

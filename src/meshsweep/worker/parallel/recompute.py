@@ -23,9 +23,9 @@ def _recomputed(function: Callable[..., Any], ends_with: FeedForward | Experts |
     return functools.partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False, context_fn=contexts)
 
 
-def apply_full_recompute(model: Transformer) -> None:
-    """Keeps only each block's input."""
-    for block in model.blocks():
+def apply_full_recompute(model: Transformer, count: int = 0) -> None:
+    """Keeps only each block's input: in the first `count` blocks, or with 0 in all."""
+    for block in list(model.blocks())[: count or None]:
         # The router's weights and a norm would need the feed-forward's output for their own gradients.
         is_last = isinstance(block.mlp, FeedForward) and isinstance(block.mlp_post_norm, nn.Identity)
         block.forward = _recomputed(block.forward, block.dense if is_last else None)  # type: ignore[method-assign]

@@ -77,7 +77,7 @@ class Stage:
         if layout.compile:
             _compile_elementwise_parts(model)
         if layout.recompute == "full":
-            apply_full_recompute(model)
+            apply_full_recompute(model, layout.recompute_layers)
         grouped = group_into_buckets(weights_of(model), tied, by_unit=layout.zero_stage >= 2)
         self.buckets = [Bucket(weights, replication, seed) for weights in grouped]
         if layout.zero_stage == 3:

@@ -12,6 +12,7 @@ from meshsweep.spec.models.operations import (
     TensorCollectives,
     Values,
     Weights,
+    at_most,
     is_present,
     larger,
 )
@@ -23,6 +24,7 @@ EVEN_KEY_VALUE_HEADS = "tp must divide the key-value heads"
 
 @dataclass(frozen=True)
 class Attention(Part):
+    is_mixer: ClassVar[bool] = True
     divisors: ClassVar[Mapping[str, tuple[str, str]]] = {
         "tp must divide the attention heads": ("tp", "heads"),
         EVEN_KEY_VALUE_HEADS: ("tp", "kv_heads"),
@@ -41,6 +43,7 @@ class Attention(Part):
     has_sinks: Values = False
     query_norm: Values = 0  # the widths of QK-norm's weights
     key_norm: Values = 0
+    is_fused: Values = False  # whether Q, K and V are one module, and so share an adapter
 
     def projections(self) -> Projections:
         key = Projection(self.hidden, self.kv_heads * self.head_dim, self.has_qkv_bias)
@@ -81,11 +84,13 @@ class Attention(Part):
             repeated = 2 * key_tokens * (query_width - self._kept_key_width(load)) * (1 + load.qkv_copies)
             kept = scores + makes_scores * repeated
         log_sums = (1 - makes_scores) * heads * 4 / load.element_bytes
+        span = at_most(key_len, load.document_len)
         kernel = AttentionKernel(
             name="attention",
             queries=load.tokens,
             seq_len=key_len,
-            window=key_len - larger(key_len - self.window, 0) if is_present(self.window) else key_len,
+            span=span,
+            window=at_most(span, self.window),
             heads=heads,
             head_dim=self.head_dim,
             query_width=query_width,

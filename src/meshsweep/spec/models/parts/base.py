@@ -35,6 +35,8 @@ class Part(abc.ABC):
     So a method multiplies by a flag, and branches only on what changes the names of `projections`.
     """
 
+    # Whether it mixes positions, as attention does.
+    is_mixer: ClassVar[bool] = False
     # From the reason that planning gives, to a layout's axis and the field that it must divide.
     divisors: ClassVar[Mapping[str, tuple[str, str]]] = {}
 
@@ -70,6 +72,7 @@ def inner_norm(name: str, elements: Values, weights: Values) -> Elementwise:
         elements=elements,
         passes=_NORM_PASSES,
         spans_modules=True,
+        is_norm=True,
         always_kept=elements,
         weights=Weights(whole=weights),
     )

@@ -1,7 +1,7 @@
 """Runs a Megatron-LM script with those constants of the model for which Megatron has no flag.
 
-Variables name the script (MEGATRON_SCRIPT) and the constants (GROUP_SCORE_EXPERTS, LATENT_NORM_EPS). This file is
-copied into a run's folder and runs in the job's Python, so it needs only the standard library.
+Variables name the script (MEGATRON_SCRIPT) and the constants (GROUP_SCORE_EXPERTS, LATENT_NORM_EPS, DOCUMENT_LEN).
+This file is copied into a run's folder and runs in the job's Python, so it needs only the standard library.
 """
 
 import importlib
@@ -44,7 +44,21 @@ def set_latent_epsilon(eps: float) -> None:
     attention.__init__ = build_with_epsilon
 
 
+def set_mock_documents(length: int) -> None:
+    """Megatron's mock documents would have random lengths up to 4,096."""
+    documents = importlib.import_module("megatron.core.datasets.gpt_dataset").MockGPTLowLevelDataset
+    build = documents.__init__
+
+    def build_with_length(self: Any, *arguments: Any, **options: Any) -> None:
+        build(self, *arguments, **options)
+        self.sequence_lengths[:] = length
+
+    documents.__init__ = build_with_length
+
+
 def set_constants() -> None:
+    if length := os.environ.get("DOCUMENT_LEN"):
+        set_mock_documents(int(length))
     if count := os.environ.get("GROUP_SCORE_EXPERTS"):
         score_groups_by(int(count))
     if eps := os.environ.get("LATENT_NORM_EPS"):

@@ -149,6 +149,11 @@ def model():
 
 
 def transforms():
+    if layout.lora_rank:
+        targets = ["wqkv", "wo"]
+        if layout.lora_targets == "all":
+            targets += [f"{part}.{name}" for part in ("feed_forward", "shared_experts") for name in ("w13", "w2")]
+        yield transform.LoRATransform(rank=layout.lora_rank, alpha=2.0 * layout.lora_rank, target_modules=targets)
     if layout.cp > 1:
         ulysses = {VarlenInnerAttention: UlyssesVarlenInnerAttention, MLAAttention: UlyssesMLAAttention}
         yield transform.ContextParallelTransform(inner_attention_map=ulysses)
@@ -163,15 +168,23 @@ def transforms():
 
 @dataclass(frozen=True)
 class WholeSequences:
-    """Packed documents, with attention over whole sequences. Within documents, its cost would depend on the data."""
+    """Packed documents, with attention over spans of one length. Otherwise its cost would depend on the data."""
 
-    documents: object
+    dataset: object
 
     def build(self, *, context, dataset_iteration_policy):
-        rows = data.ConcatThenSplitPackingConfig(dataset=self.documents).build(
+        rows = data.ConcatThenSplitPackingConfig(dataset=self.dataset).build(
             context=replace(context, max_num_documents=None), dataset_iteration_policy=dataset_iteration_policy
         )
-        return rows.map(lambda row: replace(row, positions=np.arange(len(row.input_ids)) % SEQ_LEN))
+        span = layout.document_len or SEQ_LEN
+        return rows.map(lambda row: replace(row, positions=np.arange(len(row.input_ids)) % SEQ_LEN % span))
+
+
+@dataclass(kw_only=True, slots=True)
+class FirstLayersRematConfig(FullActivationRematConfig):
+    def apply(self, model, **options):
+        first = nn.ModuleDict(list(model.layers.named_children())[: layout.recompute_layers])
+        FullActivationRematConfig.apply(self, nn.ModuleDict({"layers": first}), **options)
 
 
 def documents(name):
@@ -196,10 +209,14 @@ def run():
     adam = AdamW.Config(pattern=".*", **optim.pop("optimizer"))
     loss = CrossEntropyLoss.Config(global_vocab_size=shape.vocab_size)
     remat = {"selective": DefaultActivationRematConfig(), "full": FullActivationRematConfig()}
+    remat |= {"full": FirstLayersRematConfig()} if layout.recompute_layers else {}
+    packing = WholeSequences
+    if loader.pop("within_documents", False):
+        packing = data.ConcatThenSplitPackingConfig
     # The model comes last, since every change checks it against the other settings.
     config = Trainer.Config(
         model=None,
-        dataloader=data.GrainDataLoader.Config(dataset=WholeSequences(documents(loader.pop("dataset")))),
+        dataloader=data.GrainDataLoader.Config(dataset=packing(dataset=documents(loader.pop("dataset")))),
         optim=Optim.Config(optimizer=OptimizersContainer.Config(optimizers=[adam])),
         loss=ChunkedLossWrapper.Config(loss_fn=loss) if layout.fused_loss else loss,
         activation_remat=remat.get(layout.recompute),

@@ -1,0 +1,123 @@
+"""Which of the libraries' settings follow from which column, and the files that hold them."""
+
+from typing import Any
+
+from meshsweep.spec.layout import Layout
+from meshsweep.spec.models.blocks import attention_of
+from meshsweep.spec.run import Run
+from meshsweep.trainers.settings import SAME, Setting
+
+DEEPSPEED_FILE = "deepspeed.json"
+_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
+_KERNELS = {"fa2": "flash_attention_2", "fa3": "flash_attention_3"}
+# Where the library's names for a projection differ from ours.
+_MODULES = {"kv_a_proj": "kv_a_proj_with_mqa"}
+# The elements that DeepSpeed reduces or gathers at once. Its default of 500 million takes gigabytes of buffers.
+_BUCKET_PER_WIDTH = 4
+
+
+def uses_deepspeed(layout: Layout) -> bool:
+    """FSDP2 has only ZeRO 3."""
+    return layout.zero_stage in (1, 2) or layout.offloads_state
+
+
+def uses_fsdp(layout: Layout) -> bool:
+    return layout.zero_stage == 3 and not layout.offloads_state
+
+
+def _only_if(is_due: object, value: Any) -> Any:
+    return value if is_due else None
+
+
+def _has_mixed(run: Run, dtype: str) -> bool:
+    return run.dtype == dtype and run.layout.master_weights
+
+
+# Of `TrainingArguments`. A user may give none of these.
+ARGUMENTS = (
+    Setting("per_device_train_batch_size", "micro_batch_size", SAME),
+    Setting("gradient_accumulation_steps", "batch_accumulation_per_replica", SAME),
+    Setting("auto_find_batch_size", "micro_batch_size"),
+    Setting("bf16", "dtype", lambda run: _has_mixed(run, "bf16")),
+    Setting("fp16", "dtype", lambda run: _only_if(_has_mixed(run, "fp16"), True)),
+    Setting("tf32", "dtype"),
+    Setting("optim", "optimizer", {"adamw": "adamw_torch_fused", "adamw_8bit": "adamw_bnb_8bit"}),
+    Setting("activation_checkpointing", "recompute", {"none": False, "full": True}),
+    Setting("gradient_checkpointing", "recompute"),
+    Setting("gradient_checkpointing_kwargs", "recompute"),
+    Setting("activation_checkpointing_kwargs", "offload", {"activations": {"offload": True, "use_reentrant": False}}),
+    Setting("use_liger_kernel", "fused_loss", SAME),
+    Setting("liger_kernel_config", "fused_loss"),
+    Setting("torch_compile", "compile", SAME),
+    Setting("deepspeed", "zero_stage", lambda run: _only_if(uses_deepspeed(run.layout), DEEPSPEED_FILE)),
+    Setting("fsdp", "zero_stage", lambda run: _only_if(uses_fsdp(run.layout), True)),
+    Setting(
+        "fsdp_config",
+        "zero_stage",
+        lambda run: _only_if(
+            uses_fsdp(run.layout), {"version": 2, "reshard_after_forward": True, "cpu_ram_efficient_loading": True}
+        ),
+    ),
+    # Otherwise FSDP2 would keep whole gradients until the last micro-batch.
+    Setting(
+        "accelerator_config",
+        "zero_stage",
+        lambda run: _only_if(uses_fsdp(run.layout), {"gradient_accumulation_kwargs": {"sync_each_batch": True}}),
+    ),
+    Setting("parallelism_config", "tp"),
+    Setting("use_cpu", "system"),
+)
+
+
+def deepspeed_config(run: Run) -> dict[str, Any]:
+    """The Trainer fills in each `auto`."""
+    layout, bucket = run.layout, _BUCKET_PER_WIDTH * run.shape.hidden_size**2
+    zero: dict[str, Any] = {"stage": layout.zero_stage, "reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
+    host = {"device": "cpu", "pin_memory": True}
+    zero |= {"offload_optimizer": host} if layout.offloads_state else {}
+    zero |= {"offload_param": host} if layout.offload == "all" else {}
+    if layout.zero_stage == 3:
+        zero |= {"stage3_prefetch_bucket_size": bucket, "stage3_param_persistence_threshold": "auto"}
+        # By default it would keep a billion gathered weights for their next use.
+        zero |= {"stage3_max_reuse_distance": 0, "stage3_gather_16bit_weights_on_model_save": True}
+    automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+    return dict.fromkeys(automatic, "auto") | {
+        "zero_optimization": zero,
+        "bf16": {"enabled": "auto"},
+        "communication_data_type": "fp32",
+        "data_types": {"grad_accum_dtype": "fp32"},
+    }
+
+
+def _adapted_modules(run: Run) -> list[str]:
+    """With their parents' names, since PEFT would take a bare name for that of the routed experts' weights too."""
+    shape, has_all = run.shape, run.layout.lora_targets == "all"
+    if shape.family == "gpt":
+        return ["attn.c_attn", "attn.c_proj", *["mlp.c_fc", "mlp.c_proj"] * has_all]
+    # Phi-3 fuses its projections.
+    names = [_MODULES.get(name, name) for name in attention_of(shape).projections()] + ["qkv_proj"]
+    names += ["mlp.gate_up_proj"] * (has_all and not shape.num_experts)
+    parents = ["mlp"] * (not shape.num_experts or shape.num_dense_layers > 0)
+    if shape.shared_expert_intermediate_size:
+        parents.append("shared_expert" if shape.shared_expert_gate else "shared_experts")
+    return names + [f"{parent}.{name}_proj" for parent in parents * has_all for name in ("gate", "up", "down")]
+
+
+def lora_config(run: Run) -> dict[str, Any]:
+    rank = run.layout.lora_rank
+    return {"task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank, "target_modules": _adapted_modules(run)}
+
+
+def loading_options(run: Run) -> dict[str, Any]:
+    """For `from_pretrained`. FSDP2 and DeepSpeed make master weights themselves; without them the model is those."""
+    layout, dtype = run.layout, _DTYPES[run.dtype]
+    is_master = layout.master_weights and not (layout.lora_rank or layout.zero_stage)
+    kernel = "eager" if layout.attention == "plain" else _KERNELS.get(layout.attention_kernel, "sdpa")
+    options: dict[str, Any] = {"dtype": "float32" if is_master else dtype, "attn_implementation": kernel}
+    if layout.frozen_bits == 4:
+        # FSDP2 can shard them only if they are stored as floats.
+        of_4 = {"quant_type": "nf4", "compute_dtype": dtype, "quant_storage": dtype}
+        options["quantization_config"] = {"load_in_4bit": True} | {f"bnb_4bit_{key}": of_4[key] for key in of_4}
+    elif layout.frozen_bits == 8:
+        options["quantization_config"] = {"load_in_8bit": True}
+    return options
