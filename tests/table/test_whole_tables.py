@@ -90,3 +90,13 @@ def test_a_setting_that_no_column_describes_is_named_and_doubted(tmp_path):
     rows, said = read(tmp_path, "dp,step_time_s,lora_r,use_liger,owner\n1,2.5,16,True,me\n1,2.5,0,True,me\n")
     assert ["LoRA" in row.get("doubt", "") for row in rows] == [True, False]
     assert "ours for that is lora_rank" in said[0] and "q_lora_rank" not in said[0] and said[1].endswith(": use_liger")
+
+
+def test_own_words_in_a_column_of_ours_are_kept_and_doubted(tmp_path):
+    rows, said = read(tmp_path, "dp,step_time_s,optimizer,offload\n1,2,Adam,False\n1,2,lion,none\n1,2,Muon,True\n")
+    assert [(row.get("optimizer"), row.get("own_optimizer"), row.get("own_offload")) for row in rows] == [
+        (None, None, None),
+        (None, "lion", None),
+        ("muon", None, "True"),
+    ]
+    assert [bool(row.get("doubt")) for row in rows] == [False, True, True] and len(said) == 2

@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import typing
 import warnings
 
 from meshsweep.errors import InputError, InputWarning
@@ -33,8 +34,16 @@ _UNDESCRIBED = {
     "LoRA or other adapters": r"(?:^|_)(?:q?lora|dora|peft|adapters?)(?:_|$)",
     "quantized weights": r"quantiz|(?:^|_)quant(?:_|$)|load_in_\d",
     "frozen weights": r"freeze|frozen",
+    "another optimizer": r"^own_optimizer$",
 }
-_IN_ITS_PLACE = dict(zip(_UNDESCRIBED, ("offload", "lora_rank", "frozen_bits", "lora_rank"), strict=True))
+_IN_ITS_PLACE = dict(zip(_UNDESCRIBED, ("offload", "lora_rank", "frozen_bits", "lora_rank", "optimizer"), strict=True))
+# People have columns of these names with words of their own. The patterns are those that mean our default.
+_COMMON_NAMES = {
+    "optimizer": r"(fused_?|distributed_?)?adamw?(_torch)?(_fused)?",
+    "offload": r"0|null|false|no|off|n/a|-",
+    "attention_kernel": r"default|auto",
+    "lora_targets": r"all.linear|n/a|-",
+}
 _OFF = ("", "0", "0.0", "none", "null", "false", "no", "off", "n/a", "-")
 _OUR_RESULTS = ("dry_run_", "predicted_", "checkpoint_interval_min")
 # A name with one of these words is a setting of the run. Other columns are taken for notes.
@@ -65,6 +74,18 @@ def _setting_in(name: str) -> str:
 
 def _is_on(row: Row, name: str) -> bool:
     return str(row.get(name, "")).lower() not in _OFF
+
+
+def set_own_words_aside(sheet: Sheet) -> None:
+    """A value that is not ours moves to a column such as `own_optimizer`, which is then one that is not read."""
+    for name in (name for name in _COMMON_NAMES if name in sheet.columns):
+        ours = typing.get_args(AXES[name].annotation)
+        others = {value for value in sheet.values[name] if value and str(value).lower() not in ours}
+        for row in (row for row in sheet.rows if others and row.get(name) in others):
+            if not re.fullmatch(_COMMON_NAMES[name], (value := row.pop(name)).lower()):
+                row[f"own_{name}"] = value
+                sheet.columns += [f"own_{name}"] * (f"own_{name}" not in sheet.columns)
+        sheet.values[name] -= others
 
 
 def warn_of_other_columns(sheet: Sheet) -> None:

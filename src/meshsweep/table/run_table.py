@@ -15,7 +15,7 @@ from meshsweep.spec.settings.system import System
 from meshsweep.spec.soundness import join_doubts, with_doubt
 from meshsweep.spec.status import STATUSES
 from meshsweep.spec.tables.columns import COLUMNS, FORMAT_VERSION, LAYOUT, RESULT, SHAPE
-from meshsweep.table.other_columns import doubts_of_other_columns, warn_of_other_columns
+from meshsweep.table.other_columns import doubts_of_other_columns, set_own_words_aside, warn_of_other_columns
 from meshsweep.table.spreadsheet import Sheet, read_sheet
 
 SHAPE_COLUMNS = ("num_hidden_layers", "hidden_size", "num_attention_heads", "intermediate_size")
@@ -51,6 +51,7 @@ def read_run_table(path: Path, ignoring_results: bool = False, text: str | None 
 def checked_run_table(sheet: Sheet, ignoring_results: bool) -> Sheet:
     if any(set(columns) <= set(sheet.columns) for columns in _OLDER_FILES):
         raise InputError(f"{sheet.path}: these are older results; make a run table of them with 'meshsweep import'")
+    set_own_words_aside(sheet)
     warn_of_other_columns(sheet)
     for name in sheet.columns:
         if name in COLUMNS and not (ignoring_results and name in RESULT):
