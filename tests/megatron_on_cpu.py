@@ -25,6 +25,7 @@ import torch._dynamo
 import torch.distributed as dist
 import torch.distributed.tensor
 import typing_extensions
+from megatron_stand_ins import transformer_engine
 from megatron_weights import converted
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -43,12 +44,13 @@ from megatron.core.distributed.fsdp import mcore_adapter_v1 as fsdp  # noqa: E40
 from megatron.core.models.common.embeddings import rope_utils  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
 from megatron.core.tensor_parallel import random  # noqa: E402
-from megatron.core.transformer import multi_latent_attention  # noqa: E402
+from megatron.core.transformer import multi_latent_attention, multi_token_prediction  # noqa: E402
 from megatron.core.transformer.dot_product_attention import DotProductAttention  # noqa: E402
 from megatron.core.transformer.moe import moe_utils  # noqa: E402
 from megatron.core.transformer.utils import is_layer_window_attention  # noqa: E402
 from megatron.training import argument_utils, arguments, vocab_utils  # noqa: E402
 from megatron.training.models.gpt import GPTModelBuilder  # noqa: E402
+from megatron.training.models.hybrid import HybridModelBuilder  # noqa: E402
 
 START = str(Path(__file__).parents[1] / "src/meshsweep/trainers/megatron/templates/start.py")
 
@@ -60,9 +62,10 @@ def configure(case):
     torch.cuda.get_device_properties = lambda *_: SimpleNamespace(major=case["arch"])
     args = arguments.validate_args(arguments.parse_args(), {"tokenizer_type": "GPT2BPETokenizer"})
     data = argument_utils.gpt_data_config_from_args(args)
-    config = argument_utils.pretrain_cfg_container_from_args(
-        args, argument_utils.gpt_config_from_args(args), data_cfg=data
+    of_model = (
+        argument_utils.hybrid_config_from_args if args.hybrid_layer_pattern else argument_utils.gpt_config_from_args
     )
+    config = argument_utils.pretrain_cfg_container_from_args(args, of_model(args), data_cfg=data)
     config.validate()
     config.finalize()
     if args.tokenizer_type == "NullTokenizer":
@@ -159,20 +162,24 @@ def logit_error(args, config, path):
     return ((logits - reference["logits"]).abs().max() / reference["logits"].std()).item()
 
 
-def build(args, config):
+def build(args, config, needs_engine):
     model, pp = config.model, args.pipeline_model_parallel_size
     use_local_layers(model)
-    parameters, stages = 0, {}
+    if needs_engine:
+        vars(model.transformer).update(transformer_impl="transformer_engine", moe_grouped_gemm=True)
+        model.hybrid_stack_spec = sys.modules["megatron.core.models.hybrid.hybrid_layer_specs"].hybrid_stack_spec
+    parameters, stages, builder = 0, {}, HybridModelBuilder if args.hybrid_layer_pattern else GPTModelBuilder
     for stage in range(pp):
         with process_groups(args, stage * args.world_size // pp) as groups:
             if args.use_megatron_fsdp:
                 make_fsdp_meshes(args, groups)
             for chunk in range(args.virtual_pipeline_model_parallel_size or 1):
                 vp_stage = chunk if args.virtual_pipeline_model_parallel_size else None
+                place, last = chunk * pp + stage, pp * (args.virtual_pipeline_model_parallel_size or 1) - 1
                 with torch.device("meta"):
-                    part = GPTModelBuilder(model).build_model(groups, vp_stage=vp_stage)
+                    part = builder(model).build_model(groups, place == 0, place == last, vp_stage)
                 parameters += sum(whole_size(name, each, args) for name, each in part.named_parameters())
-                stages[chunk * pp + stage] = [layer.layer_number for layer in part.decoder.layers]
+                stages[place] = [layer.layer_number for layer in part.decoder.layers]
     windows = [
         args.window_size[0] + 1
         if is_layer_window_attention(args.window_size, args.window_attn_skip_freq, number)
@@ -200,7 +207,9 @@ def result_of(case):
             result["recomputed"] = config.model.transformer.recompute_modules
             if args.dataloader_inter_document_masking:
                 result["mock_documents"] = mock_documents()
-            result |= build(args, config) if case["builds"] else {}
+            needs_engine = args.hybrid_layer_pattern or args.experimental_attention_variant
+            with transformer_engine() if needs_engine else contextlib.nullcontext():
+                result |= build(args, config, needs_engine) if case["builds"] else {}
             if "reference" in case:
                 attention = multi_latent_attention.MLASelfAttention
                 with (
@@ -220,6 +229,7 @@ def stand_in_for_the_gpu():
     torch.cuda.current_stream, torch.cuda.stream = mock.Mock(), lambda _: contextlib.nullcontext()
     torch.Tensor.record_stream = lambda *_: None
     multi_latent_attention.QuantizedTensor = ()
+    multi_token_prediction.is_inference_column_parallel_linear = lambda module: False
     # The precision-aware optimizer looks for these arguments of Transformer Engine's.
     adam = SimpleNamespace(
         FusedAdam=lambda master_weights, master_weight_dtype, exp_avg_dtype, exp_avg_sq_dtype, use_decoupled_grad: None

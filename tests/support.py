@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
+from meshsweep.spec.models.blocks import mtp_blocks
+from meshsweep.spec.models.counts import block_totals
 from meshsweep.spec.tables.csv_files import read_own_csv
 
 TESTS = Path(__file__).parent
@@ -49,6 +51,11 @@ def python_without_meshsweep(folder):
         if "meshsweep" not in path.name and path.suffix != ".pth":
             (packages / path.name).symlink_to(path)
     return str(folder / "bare/bin/python")
+
+
+def mtp_count(shape):
+    """The weights of multi-token prediction, which `parameters` leaves out."""
+    return sum(sum(block_totals(block, 1).weights) for block in mtp_blocks(shape))
 
 
 def rows_in(text):

@@ -23,13 +23,13 @@ def modules_after(statement):
 
 
 @pytest.mark.slow
-def test_only_the_worker_imports_torch():
+def test_only_the_worker_and_the_reader_of_the_library_import_torch():
     users = {
         path.relative_to(SOURCE).parts[0]
         for path in SOURCE.rglob("*.py")
         if path.parent.name != "templates" and any(name.startswith("torch") for name in imports_of(path))
     }
-    assert users == {"worker"}
+    assert users == {"worker", "spec"}
     assert "torch" not in modules_after(
         "import meshsweep.sweep.hooks, meshsweep.report.of_sweep, meshsweep.search.conclusions"
     )

@@ -165,6 +165,7 @@ def prepare_04():
         "renderers",
         "renderers.configs",
         "torchtitan.distributed.deepep",
+        "torchtitan.models.common.attn_gym",
         *(f"torchao.prototype.{n}" for n in ao),
     )
     sys.modules.update(dict.fromkeys(absent, MagicMock()))

@@ -15,7 +15,6 @@ from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run, contest_of
 from meshsweep.spec.settings.system import load_system
 from meshsweep.trainers.transformers.model import library_config
-from meshsweep.trainers.transformers.settings import lora_config
 
 H100 = load_system("h100-sxm")
 
@@ -81,16 +80,16 @@ def test_the_fallback_also_tries_recomputing_only_some_layers():
 
 
 @pytest.mark.slow
-def test_lora_s_flops_are_those_of_torch_s_counter():
-    import peft
+def test_lora_s_flops_are_those_of_torch_s_counter(tmp_path):
     import transformers
+    from test_transformers import with_adapters
 
     run = run_of(model="llama-tiny", seq_len=32, lora_rank=4)
     config = transformers.AutoConfig.for_model(**library_config(run.shape, UNKNOWN))
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     # The row counts the first layer like the others, which pass gradients to their inputs.
     model.enable_input_require_grads()
-    model, tokens = peft.get_peft_model(model, peft.LoraConfig(**lora_config(run))), torch.zeros(1, 32, dtype=int)
+    model, tokens = with_adapters(model, run, tmp_path), torch.zeros(1, 32, dtype=int)
     with FlopCounterMode(display=False) as counter:
         model(tokens, labels=tokens).loss.backward()
     assert counter.get_total_flops() == pytest.approx(32 * run.flops_per_token(), rel=1e-3)

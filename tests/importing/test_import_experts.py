@@ -122,7 +122,7 @@ def test_an_argument_is_a_column(read, arguments, expected):
 @pytest.mark.parametrize(
     ("arguments", "words", "has_mfu"),
     [
-        ({"mtp_num_layers": 1}, "multi-token", True),
+        ({"experimental_attention_variant": "gdn2"}, "these kinds of layer", True),
         ({"moe_expert_capacity_factor": 1.0}, "dropping", True),
         ({"moe_layer_freq": 2}, "between", True),
         ({"fp8": "e4m3", "fp8_recipe": "custom"}, "recipe custom", True),

@@ -185,9 +185,6 @@ def test_the_presets_have_their_known_sizes(preset, billions, active_billions):
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "from 1 to num_experts"),
         ({"model_type": "gemma2", "num_hidden_layers": "many"}, "num_hidden_layers must be a whole number"),
         ({"n_embd": 768}, "model_type and num_hidden_layers are missing"),
-        (transformers.JambaConfig().to_dict(), "state-space"),
-        (transformers.Mamba2Config().to_dict(), "state-space"),
-        (transformers.Qwen3NextConfig().to_dict(), "linear attention"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import TESTS, require
+from support import TESTS, mtp_count, require
 from test_megatron_adapter import MEGATRON, SHAPES, reason_for, started, started_by, training_of
 
 from meshsweep.spec.job import Placement
@@ -52,6 +52,14 @@ BUILT = {
     ),
     "qwen3-30B": training_of("qwen3-30B-A3B", dp=64, ep=64, zero_stage=1, dispatcher="hybridep", options=RECIPE),
     "deepseek-v3": training_of("deepseek-v3", dp=64, tp=2, pp=4, ep=128, dispatcher="deepep", fp8="mxfp8"),
+    "a hybrid": training_of(
+        "nemotron-3-nano", dp=4, tp=2, pp=2, cp=2, cp_mode="ring", ep=8, virtual_stages=2, **INTERLEAVED
+    ),
+    "a hybrid with two depths": training_of("nemotron-h-tiny", shape={"mtp_layers": 2}, pp=2),
+    "DeltaNet": training_of("qwen3.5-27B", tp=2, pp=3, cp=2, cp_mode="ring", fp8="tensorwise"),
+    "DeltaNet with experts and a depth": training_of("qwen3.5-35B-A3B", shape={"mtp_layers": 1}, dp=8, ep=8),
+    "sparse attention": training_of("glm-5", dp=32, pp=4, ep=32),
+    "a depth in a pipeline": training_of("deepseek-tiny", shape={"mtp_layers": 1}, pp=2),
     "gpt-oss": training_of("gpt-oss-20B", dp=8, tp=2, ep=16),
     "biases in dense and expert layers": training_of("gpt-oss-tiny", shape={"num_dense_layers": 1}),
 }
@@ -131,7 +139,7 @@ def results(tmp_path_factory):
 
 def check_model(training, result):
     run = training.run
-    assert result["parameters"] == parameter_count(run.shape, run.seq_len)
+    assert result["parameters"] == parameter_count(run.shape, run.seq_len) + mtp_count(run.shape)
     assert list(map(len, result["stages"])) == layers_by_stage(run)
     assert [number for stage in result["stages"] for number in stage] == list(range(1, run.shape.total_layers + 1))
     assert result["windows"] == [kind.window for kind in blocks_of(run.shape)]

@@ -2,6 +2,7 @@
 
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -17,6 +18,7 @@ from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.spec.settings.model_source import Model, find_model
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers import find_trainer
 from meshsweep.trainers.megatron.adapter import flags_of
@@ -30,7 +32,8 @@ CONNECTIONS = "CUDA_DEVICE_MAX_CONNECTIONS"
 
 def training_of(model, dtype="bf16", *, shape=None, options=None, profiled_steps=0, **axes):
     layout = Layout(**{"batch_accumulation_per_replica": 8} | axes)
-    run = Run(replace(SHAPES[model], **shape or {}), layout, 1024, dtype, "megatron")
+    found = Model(model, SHAPES[model]) if model in SHAPES else find_model(model, Path())
+    run = Run(replace(found.shape, **shape or {}), layout, 1024, dtype, "megatron", constants=found.constants)
     return Training(run, 10, 3, profiled_steps, (0,), options=SCRIPT | (options or {}))
 
 

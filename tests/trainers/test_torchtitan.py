@@ -8,10 +8,11 @@ import subprocess
 import sys
 import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from pydantic import ValidationError
-from support import TESTS, require
+from support import TESTS, mtp_count, require
 
 from meshsweep.logs.timing import summarize_steps
 from meshsweep.plan.validity import rules_for
@@ -25,6 +26,7 @@ from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import first_broken
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.experiment import Experiment
+from meshsweep.spec.settings.model_source import find_model
 from meshsweep.spec.settings.validation import TRUSTED_PATHS
 from meshsweep.trainers.logged_settings import logged_settings
 from meshsweep.trainers.torchtitan.adapter import Torchtitan, TorchtitanOptions
@@ -39,6 +41,7 @@ LATENT = replace(LLAMA, kv_lora_rank=32, qk_nope_head_dim=32, qk_rope_head_dim=3
 DEEPSEEK = replace(
     LATENT, q_lora_rank=64, shared_expert_intermediate_size=128, num_dense_layers=1, sigmoid_router=True, **EXPERTS
 )
+QWEN35 = replace(find_model("qwen3.5-tiny", Path()).shape, vocab_size=2048)
 SHARDED = {"dp": 2, "zero_stage": 3}
 LEAN = {"recompute": "full", "recompute_layers": 1, "master_weights": False}
 
@@ -272,6 +275,9 @@ CASES = {
         "llama-cp": ("train", {"cp": 2, "compile": True, **SHARDED}),
         "llama-pp": ("start", {"pp": 2, **SHARDED}),
         "llama-lean": ("train", {"offload": "all", "document_len": 8, **LEAN, **SHARDED}),
+        "deepseek-mtp": ("train", {"shape": replace(DEEPSEEK, mtp_layers=1)}),
+        "qwen3.5": ("start", {"shape": QWEN35, "tp": 2, **SHARDED}),
+        "qwen3.5-moe": ("build", {"shape": find_model("qwen3.5-35B-A3B", Path()).shape, "ep": 2, **SHARDED}),
         "llama-lora": ("train", {"lora_rank": 4}),
         # The CPU's fused AdamW takes no moments in bf16.
         "llama-moments": ("start", {"optimizer": "adamw_bf16"}),
@@ -309,7 +315,7 @@ def write_assets(checkout):
 def check_run(version, training, depth, folder):
     run, found = training.run, json.loads((folder / "found.json").read_text())
     assert "error" not in found, found["error"]
-    assert found["parameters"] - found["adapters"] == parameter_count(run.shape)
+    assert found["parameters"] - found["adapters"] == parameter_count(run.shape) + mtp_count(run.shape)
     assert found["trained"] == (found["adapters"] if run.layout.lora_rank else found["parameters"])
     assert bool(found["adapters"]) == bool(run.layout.lora_rank)
     assert found["dtypes"] == ["torch.float32" if run.layout.master_weights else "torch.bfloat16"]
@@ -340,7 +346,9 @@ def check_run(version, training, depth, folder):
     steps = TITAN.read_steps(folder / "log.txt", training)
     assert [(step["step"], step["reserved_gib"]) for step in steps] == [(1, 3), (2, 3)]
     if run.layout.gpus == 1:
-        assert steps[0]["loss"] == pytest.approx(math.log(run.shape.vocab_size), abs=1)
+        assert steps[0]["loss"] == pytest.approx(
+            math.log(run.shape.vocab_size) * (1 + 0.3 * run.shape.mtp_layers), abs=1
+        )
     if run.layout.recompute_layers:
         assert (logged["recompute_layers"], logged["offload"]) == (1, "all")
     if version == "0.4":

@@ -1,8 +1,10 @@
 """The transformers Trainer: its configs, and the real one on CPU ranks under SLURM."""
 
+import contextlib
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -23,7 +25,6 @@ from meshsweep.spec.run import Run
 from meshsweep.spec.settings.model_source import find_model
 from meshsweep.trainers.transformers.adapter import Transformers, TransformersOptions
 from meshsweep.trainers.transformers.model import library_config
-from meshsweep.trainers.transformers.settings import lora_config
 
 TRAINER = Transformers()
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -32,6 +33,14 @@ MODEL |= {"intermediate_size": 768, "vocab_size": 2048}
 SWEPT = {"trainer": "transformers", "model": MODEL, "gpus": 2, "seq_len": 256, "global_batch_size": 4}
 SWEPT |= {"micro_batch_size": 2, "steps": 3, "warmup_steps": 1}
 CPU = {"device": "cpu", "gpus_per_node": 1, "peak_tflops": 1}
+
+
+def with_adapters(model, run, folder):
+    """By the script that a job gets."""
+    for name, text in TRAINER.program(Training(run, 1, 0, options={}), Placement("cpu", 1)).files.items():
+        (folder / name).write_text(text)
+    with contextlib.chdir(folder):
+        return runpy.run_path("train.py")["with_adapters"](model)
 
 
 def left_out(**axes):
@@ -46,7 +55,8 @@ def left_out(**axes):
     [
         ({"tp": 2}, "transformers needs tp 1"),
         ({"optimizer": "adamw_8bit", "zero_stage": 3}, "bitsandbytes needs zero_stage 0"),
-        ({"document_len": 512}, "attention_kernel fa2 or fa3"),
+        ({"model": "gemma-4-26B-A4B", "attention_kernel": "fa2"}, "heads of up to 256"),
+        ({"model": "qwen3.5-27B", "trainer": "native"}, "a slow stand-in would rank layouts wrongly"),
         ({"attention_kernel": "fa3"}, "needs a Hopper GPU"),
         ({"trainer": "megatron", "trainer_options": {"script": "/m.py"}, "lora_rank": 8}, "megatron has no LoRA"),
     ],
@@ -69,8 +79,7 @@ def test_a_step_has_its_worst_rank_and_a_loss_that_is_no_number(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_library_and_peft_count_every_preset_as_we_do(subtests):
-    import peft
+def test_the_library_and_peft_count_every_preset_as_we_do(subtests, tmp_path):
     import torch
     import transformers
 
@@ -84,9 +93,7 @@ def test_the_library_and_peft_count_every_preset_as_we_do(subtests):
             run = Run(model.shape, Layout(lora_rank=8, lora_targets=targets), 16, "bf16", "transformers")
             config = transformers.AutoConfig.for_model(**library_config(model.shape, model.constants))
             built = transformers.AutoModelForCausalLM.from_config(config)
-            trained, everything = peft.get_peft_model(
-                built, peft.LoraConfig(**lora_config(run))
-            ).get_nb_trainable_parameters()
+            trained, everything = with_adapters(built, run, tmp_path).get_nb_trainable_parameters()
             assert (trained, everything - trained) == (
                 adapter_count(run.shape, run.layout.mode),
                 parameter_count(run.shape),
@@ -98,6 +105,10 @@ SWEEPS = {
         "whole": {"zero_stage": [0, 2, 3]},
         "lora": {"zero_stage": 3, "lora_rank": 8, "recompute": ["none", "full"], "recompute_layers": 2},
     },
+    "hybrids": {
+        name: {"model": name, "zero_stage": [0, 3], "recompute": "full", "routing": "natural"}
+        for name in ("nemotron-h-tiny", "qwen3.5-tiny")
+    },
     "further": {
         "whole": {"zero_stage": [0, 1], "micro_batch_size": 1, "dry_run": "device", "profiler": {"steps": 1}},
         "lora": {"zero_stage": [0, 3], "lora_rank": 8, "frozen_bits": 4},
@@ -106,7 +117,7 @@ SWEEPS = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [next(iter(SWEEPS)), thorough("further")])
+@pytest.mark.parametrize("name", ["ZeRO, recomputation and LoRA", "hybrids", thorough("further")])
 def test_a_sweep_under_slurm_trains_alike_and_needs_the_predicted_memory(name, project, cluster):
     project.env["SLURM_CONF"] = str(cluster.conf)
     experiments = {key: SWEPT | axes for key, axes in SWEEPS[name].items()}
@@ -116,10 +127,14 @@ def test_a_sweep_under_slurm_trains_alike_and_needs_the_predicted_memory(name, p
     assert [(row["status"], row.get("doubt"), row["nnodes"]) for row in rows] == [("completed", None, 2)] * len(rows)
     with pytest.warns(UserWarning, match="no step time"):
         predicted = api.predict(project.results / "global_summary.csv", system=CPU)
-    assert list(predicted.predicted_memory_gib) == pytest.approx(list(predicted.peak_memory_gib), rel=0.05)
+    # A hybrid's peak here is that of scans in plain PyTorch, which no GPU run has.
+    peaks = pytest.approx(list(predicted.peak_memory_gib), rel=0.1 if name == "hybrids" else 0.05)
+    assert list(predicted.predicted_memory_gib) == peaks
     for experiment in experiments:
         losses = [row["loss"] for row in rows if row["experiment"] == experiment]
         assert len(losses) > 1 and losses == pytest.approx([losses[0]] * len(losses), rel=1e-3)
+    if "lora" not in experiments:
+        return
     run = Run.from_row(project.by_experiment()["lora"])
     trained = adapter_count(run.shape, run.layout.mode)
     counts = f"trained and all parameters: {trained} {trained + parameter_count(run.shape)}"

@@ -10,9 +10,11 @@ from meshsweep.export.model import weights_named_by
 from meshsweep.plan.enumeration import batch_tokens, gpu_counts, workloads_of
 from meshsweep.plan.remarks import untimed_of
 from meshsweep.plan.space import Space, on_gpus, trainings_of
+from meshsweep.predict.habits import ANY_TRAINER
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.search.best import Answer, best_layouts, speed_ratio
+from meshsweep.spec.layout import TRAINING_AXES
 from meshsweep.spec.run import BUILT_IN_TRAINER, FINE_TUNING_TRAINER, Row
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.validation import validate
@@ -59,6 +61,7 @@ def _trainers(question: Question) -> list[str]:
     usual = [BUILT_IN_TRAINER] if on_cpu else ["megatron", BUILT_IN_TRAINER]
     # Only the last has every way to fine-tune.
     known = [*sorted(set(measured), key=measured.count, reverse=True), *usual, FINE_TUNING_TRAINER]
+    known += [ANY_TRAINER] if not on_cpu and not question.axes.keys() & TRAINING_AXES else []
     return [FINE_TUNING_TRAINER] if question.axes.get("lora_rank") else list(dict.fromkeys(known))
 
 
@@ -74,14 +77,16 @@ def answer(question: Question, warn: Warn) -> list[Answer]:
         raise InputError(f"min_fit_chance: expected a number between 0 and 1, not {question.min_fit_chance}")
     if not question.sites:
         raise InputError("system: give at least one")
-    passed_over, weights = [], weights_named_by(question.model)
+    passed_over, weights = list[str](), weights_named_by(question.model)
     for trainer in _trainers(question):
         answers = [
             _with_paths(best_layouts(space, site.results), site, weights)
             for site in question.sites
             for space in _spaces(question, site, trainer)
         ]
-        if any(each.is_runnable for each in answers):
+        # The Trainer cannot share out experts, so it is the last word only where it has room.
+        is_stand_in = trainer == FINE_TUNING_TRAINER and passed_over and answers[0].space.start.shape.num_experts
+        if any(each.ranking if is_stand_in else each.is_runnable for each in answers):
             break
         passed_over.append(answers[0].obstacle)
     else:

@@ -25,6 +25,7 @@ from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.loading import load_config
 from meshsweep.trainers import find_trainer
 from meshsweep.trainers.base import Needs
+from meshsweep.trainers.hardware import scan_modules
 
 CHECK_COLUMNS = ("check", "result", "found", "mend")
 _LEAST_FREE_GIB = 1
@@ -58,6 +59,9 @@ def _results_folder(root: Path) -> tuple[Row, Path]:
 def _worker(setting: Setting, launcher: Sequence[str], folder: Path, wait_s: float) -> Iterator[Row]:
     system, experiments = setting.config.system, setting.config.experiments
     needs = {name: find_trainer(experiment.trainer).needs(experiment) for name, experiment in experiments.items()}
+    for name in experiments if system.device == "cuda" else ():
+        kernels = scan_modules(model.shape for model in experiments[name].model)
+        needs[name] = needs[name]._replace(modules=[*needs[name].modules, *kernels]) if kernels else needs[name]
     try:
         found = probe(setting.config.cluster, launcher, folder, needs, wait_s)
     except InputError as error:

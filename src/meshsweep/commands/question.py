@@ -102,7 +102,7 @@ class Question:
 
     def settings(self, trainer: str, site: Site) -> dict[str, Any]:
         """The settings of the experiment that asks the same."""
-        if unknown := next((name for name in self.axes if name not in (*AXES, "dtype")), None):
+        if unknown := next((name for name in self.axes if name not in (*AXES, "dtype", "mtp_layers")), None):
             raise InputError(f"{unknown} is no axis; {suggestion(unknown, AXES)}")
         if self.global_batch_tokens is None and self.global_batch_size is None:
             raise InputError("the global batch is missing; give it in tokens, such as 4Mi, or in samples")

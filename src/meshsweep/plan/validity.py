@@ -1,10 +1,14 @@
 """Which runs can work, under any trainer."""
 
+import functools
+
 from meshsweep.plan.longest import size_of
 from meshsweep.spec.layout import AXES
-from meshsweep.spec.models.shape import LLAMA_OPTIONS
+from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.parts import SparseAttention
+from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 from meshsweep.spec.rules import LAYER_ON_EVERY_STAGE, PART_RULES, Rule, only
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers import find_trainer
@@ -16,6 +20,12 @@ def _has_heads_for_ulysses(run: Run) -> bool:
     return (
         run.layout.cp == 1 or run.shape.num_attention_heads % (run.layout.tp * run.layout.ulysses_ranks(run.shape)) == 0
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _suits_flash_kernels(shape: Shape) -> bool:
+    parts = [part for block in block_counts(shape) for part in block.parts]
+    return not any(getattr(part, "head_dim", 0) > 256 or isinstance(part, SparseAttention) for part in parts)
 
 
 def _is_a_true_hybrid(run: Run) -> bool:
@@ -38,6 +48,10 @@ RULES = (
         lambda run: run.layout.cp_mode != "hybrid" or _is_a_true_hybrid(run),
     ),
     Rule("tp times the Ulysses degree must divide the attention heads", _has_heads_for_ulysses),
+    Rule(
+        "attention_kernel needs heads of up to 256 values, and no sparse attention",
+        lambda run: not run.layout.attention_kernel or _suits_flash_kernels(run.shape),
+    ),
     Rule("offload all needs zero_stage 3", lambda run: run.layout.offload != "all" or run.layout.zero_stage == 3),
     Rule("document_len needs a model of text", lambda run: not (run.layout.document_len and run.shape.patch_size)),
     Rule("master_weights false needs dtype bf16", lambda run: run.layout.master_weights or run.dtype == "bf16"),
@@ -57,7 +71,15 @@ _TP_WITHIN_NODE = Rule(
 
 
 def _lacks(trainer: str, column: str) -> Rule:
-    return Rule(f"the {trainer} adapter cannot give a model {column}", lambda run: not getattr(run.shape, column))
+    reasons = {
+        "layer_stack": f"{trainer} cannot build this model's layers"
+        + ", and a slow stand-in would rank layouts wrongly" * (trainer == BUILT_IN_TRAINER),
+        "mtp_layers": f"{trainer} has no multi-token prediction",
+    }
+    return Rule(
+        reasons.get(column, f"the {trainer} adapter cannot give a model {column}"),
+        lambda run: not getattr(run.shape, column),
+    )
 
 
 def _without_axes(trainer: str, names: list[str]) -> list[Rule]:

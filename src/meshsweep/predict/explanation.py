@@ -12,7 +12,7 @@ from meshsweep.predict.network import near_ranks
 from meshsweep.predict.prediction import Measured, machine_for, predict
 from meshsweep.predict.runs import as_arrays
 from meshsweep.predict.step_time import TERMS
-from meshsweep.spec.models.blocks import named_blocks
+from meshsweep.spec.models.blocks import mtp_blocks, named_blocks
 from meshsweep.spec.models.operations import Adapter
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
@@ -67,6 +67,7 @@ def list_operations(run: Run, system: System) -> list[Row]:
     runs, machine = as_arrays([run], system), machine_for(system, [run])
     times, memory = LayerTimes(runs, machine, near_ranks(runs, machine)), LayerMemory(runs, machine.is_cpu)
     names = {block: name for name, block in named_blocks(run.shape).items()}
+    names |= dict.fromkeys(mtp_blocks(run.shape), "mtp_layer")
     has_time, rows = not missing_for_time(system, run.precision), []
     for kind, parts in runs.operations(machine.is_cpu).items():
         operations = [operation for part in parts for operation in part]

@@ -84,7 +84,7 @@ class LayerMemory:
     def layer(self, kind: str) -> LayerBytes:
         runs, habits, parts = self._runs, self._runs.habits, self._operations[kind]
         operations = [operation for part in parts for operation in part]
-        stream = runs.load(runs.layers[kind].block, False).own_tokens * runs.hidden
+        stream = runs.load(runs.layers[kind].block, False).own_tokens * runs.hidden * runs.streams
         kept: Values = 0.0
         peak: Values = -np.inf
         # The backward pass frees the later parts' tensors before it comes to an earlier part.

@@ -82,7 +82,8 @@ class LayerTimes(OperationTimes):
         pairs: dict[str, Pair] = {}
         for term, pair in (entry for own in times for entry in own.items()):
             pairs[term] = (pairs[term][0] + pair[0], pairs[term][1] + pair[1]) if term in pairs else pair
-        sent = pairs["tensor_parallel"]
+        # A layer with only experts has neither of these.
+        sent, _ = pairs.setdefault("tensor_parallel", (0.0, 0.0)), pairs.setdefault("matmul", (0.0, 0.0))
         if runs.is_summa:
             pairs["tensor_parallel"] = self._summa_s(operations, pairs["matmul"])
         else:

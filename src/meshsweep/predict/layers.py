@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from meshsweep.spec.models.blocks import Block, block_counts, blocks_of
+from meshsweep.spec.models.block import Block
+from meshsweep.spec.models.blocks import block_counts, blocks_of, mtp_blocks
 from meshsweep.spec.models.counts import block_totals
 from meshsweep.spec.models.operations import Values, Weights
 from meshsweep.spec.models.shape import Shape
@@ -41,9 +42,9 @@ class Pipeline(NamedTuple):
 def kinds_of(shape: Shape) -> dict[str, Block]:
     """By a name that blocks share if they differ only in their sizes, so that they can be stacked into arrays."""
     kinds: dict[str, Block] = {}
-    for block in block_counts(shape):
+    for block in (*block_counts(shape), *mtp_blocks(shape)[:1]):
         parts = (f"{type(part).__name__}({' '.join(part.projections())})" for part in block.parts)
-        name = " ".join(["windowed" if block.window else "full", *parts])
+        name = " ".join(["windowed" if block.window else "full", *parts, *["mixed"] * (block.streams > 1)])
         kinds[f"{name} {sum(other.startswith(name) for other in kinds)}"] = block
     return kinds
 
@@ -51,7 +52,7 @@ def kinds_of(shape: Shape) -> dict[str, Block]:
 @functools.lru_cache(maxsize=4096)
 def _kind_of_each_layer(shape: Shape) -> list[str]:
     names = {block: name for name, block in kinds_of(shape).items()}
-    return [names[block] for block in blocks_of(shape)]
+    return [names[block] for block in (*blocks_of(shape), *mtp_blocks(shape))]
 
 
 @functools.lru_cache(maxsize=65536)
@@ -64,6 +65,7 @@ def pipeline_of(
         kinds_of(shape),
     )
     counts = [Counter(names[index] for layers in stages[rank::pp] for index in layers) for rank in range(pp)]
+    counts[-1].update(names[shape.total_layers :])
     totals = {name: block_totals(block, seq_len, decoder_seq_len) for name, block in kinds.items()}
     flops = [sum(count * totals[name].causal_flops for name, count in own.items()) for own in counts]
 

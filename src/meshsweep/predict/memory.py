@@ -12,7 +12,7 @@ from meshsweep.predict.layer_memory import LayerMemory
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.parameter_state import frozen_bytes, parameter_state
 from meshsweep.predict.runs import Runs
-from meshsweep.spec.models.blocks import norm_before
+from meshsweep.spec.models.block import norm_before
 from meshsweep.spec.models.operations import Values, is_present
 
 _DEGREES_OF_FREEDOM = 4
@@ -151,9 +151,11 @@ def _output(runs: Runs) -> _Output:
         runs.is_fused_loss, habits.fused_logit_bytes, fp32_work + size * np.maximum(size < 4, fp32_work == 0)
     )
     in_own_dtype = size * np.where(is_head_fused, 2 / runs.head_pieces, 1)
+    # Each further depth keeps what its loss needs: the logits, or unless the loss is fused their softmax in fp32.
+    of_depth = np.where(runs.is_fused_loss, whole_bytes, 4 * logits) if is_present(runs.depths) else 0.0
     held = (runs.pp > 1) * habits.buffers_micro_batches * whole_bytes
     return _Output(
-        kept=runs.is_last * inputs * size + whole_bytes,
+        kept=runs.is_last * inputs * size * (1 + runs.depths) + whole_bytes + runs.depths * of_depth,
         working=logits * np.where(habits.fp32_loss, in_fp32, in_own_dtype),
         held=held,
         beside=held * (1 - habits.fp32_loss),

@@ -16,6 +16,7 @@ from meshsweep.spec.models.operations import (
     ExpertExchange,
     Matmul,
     Operation,
+    Scan,
     TensorCollectives,
     Values,
     is_present,
@@ -34,6 +35,8 @@ _EAGER_CASTS = 6
 _ADAPTER_PASSES = (4, 6)
 # LLM.int8 quantizes a multiply's input, sets its outliers apart, and scales a 32-bit output.
 _INT8_PASSES = 5
+# A scan's rate of FLOPs over that of attention.
+_SCAN_SHARE = 0.5
 Pair = tuple[Values, Values]
 
 
@@ -62,6 +65,8 @@ class OperationTimes:
             return {"attention": kernel} | (
                 {"context_parallel": self._context_s(operation, kernel)} if self._runs.has_cp else {}
             )
+        if isinstance(operation, Scan):
+            return self._scan(operation)
         if isinstance(operation, TensorCollectives):
             return {"tensor_parallel": self._tensor_s(operation)}
         assert isinstance(operation, ExpertExchange)
@@ -115,7 +120,10 @@ class OperationTimes:
             cast_s = self._thawing_s(matmul, rows) + casts.get("elementwise", (0.0,))[0]
             casts = {"elementwise": (cast_s, cast_s)}
         term = "experts" if matmul.is_routed or matmul.is_router else "matmul"
-        return {term: self.linear_s(padded, matmul.inputs, outputs, matmul.is_trained, speedup)} | casts
+        forward_s, backward_s = self.linear_s(padded, matmul.inputs, outputs, matmul.is_trained, speedup)
+        if is_present(matmul.passes_gradient - 1):
+            backward_s = matmul.is_trained * forward_s
+        return {term: (forward_s, backward_s)} | casts
 
     def _thawing_s(self, matmul: Matmul, rows: Values) -> Values:
         """Each pass turns frozen weights of another size into the model's dtype."""
@@ -143,7 +151,9 @@ class OperationTimes:
         uses_flash2 = runs.habits.uses_flash2 * (1 - runs.has_kernel) + runs.is_flash2
         speed = runs.habits.attention_speed * (1 + uses_flash2 * (tuning.flash2_efficiency - 1))
         rate = self._machine.peak_flops * tuning.attention_efficiency * speed
-        flash = kernel.flops_per_key * ((keys + _ATTENTION_HALF_KEYS) * (1 - kernel.is_causal / 2) / rate)
+        flash = kernel.flops_per_key * (
+            (keys + _ATTENTION_HALF_KEYS) * (1 - kernel.is_causal / 2) * kernel.effort / rate
+        )
         if not np.any(kernel.makes_scores):
             return flash, _FLASH_BACKWARD * flash
         products = (
@@ -155,6 +165,17 @@ class OperationTimes:
             np.where(kernel.makes_scores, products + _SCORE_PASSES[0] * score_s, flash),
             np.where(kernel.makes_scores, 2 * products + _SCORE_PASSES[1] * score_s, _FLASH_BACKWARD * flash),
         )
+
+    def _scan(self, scan: Scan) -> dict[str, Pair]:
+        """Its products are small, and its kernels do little else while they move data."""
+        rate = self._machine.peak_flops * self._tuning.attention_efficiency * _SCAN_SHARE
+        forward_s = scan.executed / rate + scan.moved * self._seconds_per_element
+        found = {"attention": (forward_s, _FLASH_BACKWARD * scan.has_backward * forward_s)}
+        if self._runs.has_cp and is_present(scan.exchanged):
+            ranks, share = self.cp(), 1 - 1 / self._runs.cp
+            way_s = 2 * ranks.latency_s + scan.exchanged * self._runs.dtype_bytes * share * ranks.link_seconds_per_byte
+            found["context_parallel"] = way_s, way_s
+        return found
 
     def _context_s(self, kernel: AttentionKernel, kernel_s: Pair) -> Pair:
         """What is left exposed of Ulysses' exchanges and of the keys and values that go round a ring."""

@@ -11,7 +11,8 @@ from meshsweep.predict.habits import habits_of
 from meshsweep.predict.layers import Layers, layer_arrays, pipeline_of, sliced, stacked
 from meshsweep.spec.habits import HABIT_TABLE, Habits
 from meshsweep.spec.layout import Layout
-from meshsweep.spec.models.blocks import Block
+from meshsweep.spec.models.block import Block
+from meshsweep.spec.models.blocks import block_counts
 from meshsweep.spec.models.counts import embedding_totals, head_totals
 from meshsweep.spec.models.families import FAMILIES, anatomy_of
 from meshsweep.spec.models.operations import Adapter, Operation, RankLoad, Values, Weights, is_present
@@ -35,6 +36,8 @@ class Runs:
     embedding: Weights
     head: Weights
     hidden: Values
+    streams: Values  # of the residual, each this wide
+    depths: Values  # of multi-token prediction
     rotary_width: Values  # of the tables of rotary positions
     biased_heads: Values  # the heads with a learned bias for each pair of positions
     vocab: Values
@@ -80,6 +83,7 @@ class Runs:
     offloads_activations: Values
     has_kernel: Values
     is_flash2: Values
+    is_flash_package: Values  # FlashAttention 2 or 3
     moment_bytes: Values  # beside master weights
     is_muon: Values
     has_master: Values
@@ -117,6 +121,10 @@ class Runs:
             expert_tp=self.expert_tp,
             is_plain_attention=self.is_plain,
             lacks_bias_kernel=is_cpu,
+            lacks_scan_kernel=is_cpu,
+            has_sparse_kernel=1 - habits.masks_sparse,
+            masks_sparse=habits.masks_sparse,
+            masks_windows=habits.masks_sparse * (1 - self.is_flash_package) if is_present(habits.masks_sparse) else 0,
             document_len=self.document_len,
             lora_rank=self.lora_rank,
             adapts_all=self.adapts_all,
@@ -257,7 +265,9 @@ class Runs:
     def rank_ends(self) -> Values:
         """The parameters of the embedding and the head on each rank."""
         head = self.local_weights(self.head) - self.is_tied * (self.pp == 1) * self.head.split / self.weight_parts
-        return self.is_first * self.local_weights(self.embedding) + self.is_last * head
+        # Multi-token prediction embeds tokens on the last stage too, where a tied head already has the table.
+        embeds = self.is_first + self.is_last * (self.pp > 1) * (self.depths > 0) * (1 - self.is_tied)
+        return embeds * self.local_weights(self.embedding) + self.is_last * head
 
     @functools.cached_property
     def rank_parameters(self) -> Values:
@@ -292,6 +302,8 @@ def _model_quantities(shape: Shape, seq_len: int, decoder_seq_len: int, dtype: D
         "embedding": embedding_totals(shape, seq_len).weights,
         "head": head_totals(shape, seq_len).weights,
         "hidden": shape.hidden_size,
+        "streams": next(iter(block_counts(shape))).streams,
+        "depths": shape.mtp_layers,
         "rotary_width": shape.head_dim * (positions == "rotary"),
         "biased_heads": shape.num_attention_heads * (positions == "relative"),
         "vocab": shape.vocab_size,
@@ -343,6 +355,7 @@ def layout_quantities(layout: Layout, shape: Shape) -> dict[str, float]:
         "offloads_activations": layout.offload == "activations",
         "has_kernel": layout.attention_kernel != "",
         "is_flash2": layout.attention_kernel == "fa2",
+        "is_flash_package": layout.attention_kernel in ("fa2", "fa3"),
         "moment_bytes": _MOMENT_BYTES[layout.optimizer],
         "is_muon": layout.optimizer == "muon",
         "has_master": layout.master_weights,

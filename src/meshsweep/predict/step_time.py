@@ -17,7 +17,7 @@ from meshsweep.spec.models.operations import Values, is_present
 TERMS = {
     "matmul": "the layers' matrix multiplies",
     "experts": "the router's and the routed experts' multiplies",
-    "attention": "the attention kernels",
+    "attention": "the kernels of attention and of scans",
     "elementwise": "norms, activations and adding up gradients",
     "recompute": "forward passes that are repeated",
     "measured_layers": "the layers, as a layer benchmark timed them",
@@ -119,7 +119,7 @@ def step_terms(
     tuning, near = machine.tuning, near_ranks(runs, machine)
     times = LayerTimes(runs, machine, near)
     kinds = {kind: times.layer(kind) for kind in runs.layers}
-    ends = {"embedding": times.embedding_s(), "head": times.head_s()}
+    ends = {"embedding": times.embedding_s(), "head": times.head_s() * (1 + runs.depths)}
     for part, given in (measured or {}).items():
         is_known = ~np.isnan(given)
         if part in ends:
@@ -132,6 +132,7 @@ def step_terms(
     stages = group(machine, runs.pp, near["pp"])
     parts = np.where(runs.habits.scatters_hops, runs.tp, runs.stream_parts)
     stream_bytes = (runs.tokens + runs.samples * runs.decoder_seq) * runs.hidden * runs.dtype_bytes / parts
+    stream_bytes = stream_bytes * runs.streams
     hop_s = (
         (runs.pp > 1) * 2 * runs.virtual * (tuning.pipeline_hop_us * 1e-6 + stream_bytes * stages.link_seconds_per_byte)
     )

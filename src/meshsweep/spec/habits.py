@@ -133,6 +133,7 @@ class Habits:
     deepspeed_zero1: float = _flag(
         0, "has DeepSpeed's ZeRO 1, which keeps gradients once more: whole in bf16, or else a shard of them"
     )
+    masks_sparse: float = _flag(0, "computes every pair under a mask, in sparse attention and without FlashAttention")
 
 
 HABIT_TABLE: dict[str, Habit] = {entry.name: entry.metadata["habit"] for entry in fields(Habits) if entry.metadata}

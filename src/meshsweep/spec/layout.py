@@ -221,6 +221,11 @@ class Layout:
         return self.dp * self.tp * self.pp * self.cp
 
     @property
+    def head_parts(self) -> int:
+        """Into how many a scan's heads are cut. Its context parallelism trades positions for heads, as Ulysses does."""
+        return self.tp * self.cp
+
+    @property
     def replicas(self) -> int:
         """Ranks that compute gradients for the same weights."""
         return self.dp * self.cp

@@ -41,7 +41,7 @@ def _divides(axis: str, reason: str) -> Rule:
 
 
 # What the parts of a model ask of a layout, by their reasons.
-PART_RULES = {reason: _divides(axis, reason) for part in PARTS for reason, (axis, _) in part.divisors.items()}
+PART_RULES = {reason: _divides(axis, reason) for part in PARTS.values() for reason, (axis, _) in part.divisors.items()}
 EVEN_VOCABULARY = Rule("tp must divide the vocabulary", lambda run: run.shape.vocab_size % run.layout.tp == 0)
 EVEN_SEQUENCE = Rule(
     "tp_mode reduce_scatter needs tp to divide the sequence",

@@ -15,6 +15,7 @@ from meshsweep.spec.settings.system import System
 from meshsweep.spec.soundness import join_doubts, with_doubt
 from meshsweep.spec.status import STATUSES
 from meshsweep.spec.tables.columns import COLUMNS, FORMAT_VERSION, LAYOUT, RESULT, SHAPE
+from meshsweep.table.model_configs import fill_from_configs
 from meshsweep.table.other_columns import doubts_of_other_columns, set_own_words_aside, warn_of_other_columns
 from meshsweep.table.spreadsheet import Sheet, read_sheet
 
@@ -56,6 +57,7 @@ def checked_run_table(sheet: Sheet, ignoring_results: bool) -> Sheet:
     for name in sheet.columns:
         if name in COLUMNS and not (ignoring_results and name in RESULT):
             _check_column(sheet, name)
+    fill_from_configs(sheet)
     for row, doubt in () if ignoring_results else zip(sheet.rows, doubts_of_other_columns(sheet), strict=True):
         if doubt and (row.get("status") or row.get("step_time_s") or row.get("tok/s/gpu")):
             row["doubt"] = join_doubts(row.get("doubt"), doubt)

@@ -32,6 +32,7 @@ DATA_FILES = _blank("DATA_FILES", "c4, or a pattern of JSON Lines files with a t
 WEIGHTS = _blank("WEIGHTS", "the model's folder, or its id on the Hugging Face hub")
 TEXTS = _blank("TEXTS", "a .jsonl, .parquet or .txt file, or a dataset of the hub, with a text or a messages field")
 PRETRAIN_GPT = _blank("PRETRAIN_GPT", "the path of Megatron-LM's pretrain_gpt.py")
+PRETRAIN_HYBRID = _blank("PRETRAIN_HYBRID", "the path of Megatron-LM's pretrain_hybrid.py")
 RUN_TRAIN = _blank("RUN_TRAIN", "the path of nanotron's run_train.py")
 TORCHTITAN = _blank("TORCHTITAN", "the folder of torchtitan's repository")
 COMMAND = _blank("COMMAND", "your command; config.yaml has the model and the layout")

@@ -17,6 +17,8 @@ _ALWAYS_TAKEN = (*_MARKS, "initializer_range")
 def lacking(run: Run, taken: Collection[str]) -> list[str]:
     """The run's constants that are off their defaults and that a trainer does not take, as `name value`."""
     values = off_default(run.constants)
+    if "library_config" in values and "library_config" not in taken:
+        return [f"model that is known to compute what {run.constants.library_type} does"]
     return [f"{name} {value}" for name, value in values.items() if name not in (*taken, *_ALWAYS_TAKEN)]
 
 

@@ -1,8 +1,11 @@
 """What the libraries below the trainers need of the GPUs and of their network."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
+from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.parts import DeltaNet, Mamba2, Part
+from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import Rule
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
@@ -25,6 +28,13 @@ def is_amd(gpu_model: str) -> bool:
 
 def lacks_multicast(gpu_model: str) -> bool:
     return is_amd(gpu_model) or bool(_WITHOUT_MULTICAST.search(gpu_model))
+
+
+def scan_modules(shapes: Iterable[Shape]) -> list[str]:
+    """The packages with the GPU kernels of these models' scans."""
+    kernels: dict[type[Part], tuple[str, ...]] = {Mamba2: ("mamba_ssm", "causal_conv1d"), DeltaNet: ("fla",)}
+    kinds = {type(part) for shape in shapes for block in block_counts(shape) for part in block.parts}
+    return sorted({name for kind in kinds for name in kernels.get(kind, ())})
 
 
 def fp8_rules(system: System) -> list[Rule]:

@@ -2,75 +2,18 @@
 
 import functools
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from meshsweep.spec.models.adapters import with_adapters
+from meshsweep.spec.models.block import Block
 from meshsweep.spec.models.families import anatomy_of
-from meshsweep.spec.models.operations import Elementwise, Operation, RankLoad, Values, Weights, is_present
 from meshsweep.spec.models.parts.attention import Attention, CrossAttention
-from meshsweep.spec.models.parts.base import Part, Projection, inner_norm
+from meshsweep.spec.models.parts.base import Projection
 from meshsweep.spec.models.parts.experts import Experts
 from meshsweep.spec.models.parts.feed_forward import FeedForward
 from meshsweep.spec.models.parts.latent_attention import LatentAttention
+from meshsweep.spec.models.parts.next_token import NextToken
 from meshsweep.spec.models.shape import Shape
-
-# Of a norm and the residual sum together.
-_STREAM_PASSES = (5, 8)
-
-
-@dataclass(frozen=True)
-class Block:
-    """One layer. Each of its parts has a norm before it, and adds its output to the residual stream."""
-
-    parts: tuple[Part, ...]
-    norm_weights: Values
-    has_post_norms: Values = False
-
-    def __hash__(self) -> int:
-        # Lists of layers are counted and looked up often, and a few fields tell a model's blocks apart.
-        return hash((self.norm_weights, self.window, type(self.parts[-1]), len(self.parts)))
-
-    @property
-    def window(self) -> Values:
-        return getattr(self.parts[0], "window", 0)
-
-    @property
-    def has_experts(self) -> bool:
-        return any(isinstance(part, Experts) for part in self.parts)
-
-    @property
-    def is_decoder(self) -> bool:
-        """Whether it also attends to an encoder."""
-        return any(isinstance(part, CrossAttention) for part in self.parts)
-
-    def operations(self, load: RankLoad) -> list[list[Operation]]:
-        """A list for each part."""
-        norm = norm_before(self.parts[0].hidden, load, self.norm_weights)
-        after = []
-        if is_present(self.has_post_norms):
-            after = [
-                inner_norm("post_norm", self.has_post_norms * norm.elements, self.has_post_norms * self.norm_weights)
-            ]
-        found = [[norm, *part.operations(load), *after] for part in self.parts]
-        if not is_present(load.lora_rank):
-            return found
-        return [with_adapters(own, load, part) for own, part in zip(found, self.parts, strict=True)]
-
-
-def norm_before(hidden: Values, load: RankLoad, weights: Values = 0) -> Elementwise:
-    """It keeps its input and a statistic in fp32, and the projections after it keep its output."""
-    stream = load.own_tokens * hidden
-    return Elementwise(
-        name="norm",
-        elements=stream,
-        passes=_STREAM_PASSES,
-        spans_modules=True,
-        is_norm=True,
-        weights=Weights(whole=weights),
-        kept=stream + load.keeps_gathered * (load.tokens * hidden - stream),
-        always_kept=stream + load.own_tokens * 4 / load.element_bytes,
-        matmul_input=stream,
-    )
+from meshsweep.spec.models.stack import Stack, stack_in
 
 
 def norm_weights(shape: Shape) -> int:
@@ -125,9 +68,15 @@ def _block(shape: Shape, is_windowed: bool = False, has_experts: bool = False, i
     return Block((*mixers, feed_forward), norm_weights(shape), shape.post_norms)
 
 
+def stack_of(shape: Shape) -> Stack:
+    return stack_in(shape.layer_stack, shape.hidden_size) if shape.layer_stack else Stack(blocks_of(shape))
+
+
 @functools.lru_cache(maxsize=4096)
 def blocks_of(shape: Shape) -> tuple[Block, ...]:
     """One for each layer, in the order that the shape alone gives them."""
+    if shape.layer_stack:
+        return stack_of(shape).blocks
     kinds = [(shape.is_windowed(index), shape.has_experts(index)) for index in range(shape.num_hidden_layers)]
     kinds_and_decoders = [*((*kind, False) for kind in kinds), *[(False, False, True)] * shape.num_decoder_layers]
     blocks = {kind: _block(shape, *kind) for kind in set(kinds_and_decoders)}
@@ -135,9 +84,21 @@ def blocks_of(shape: Shape) -> tuple[Block, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
+def mtp_blocks(shape: Shape) -> tuple[Block, ...]:
+    """A depth is like the last layer. Where layers have one part each, it has the last attention and feed-forward."""
+    if not shape.mtp_layers:
+        return ()
+    last, parts = blocks_of(shape)[-1], [part for block in blocks_of(shape) for part in block.parts]
+    if len(last.parts) == 1:
+        attention = [part for part in parts if isinstance(part, Attention)][-1:]
+        last = replace(last, parts=(*attention, *[part for part in parts if not part.is_mixer][-1:]) or last.parts)
+    return (replace(last, parts=(NextToken(shape.hidden_size), *last.parts)),) * shape.mtp_layers
+
+
+@functools.lru_cache(maxsize=4096)
 def block_counts(shape: Shape) -> Counter[Block]:
     """The layers of each kind. Only where the kinds differ does that take a list of all layers."""
-    if shape.sliding_window or shape.num_experts:
+    if shape.sliding_window or shape.num_experts or shape.layer_stack:
         return Counter(blocks_of(shape))
     decoders = {_block(shape, is_decoder=True): shape.num_decoder_layers} if shape.num_decoder_layers else {}
     return Counter({_block(shape): shape.num_hidden_layers, **decoders})
@@ -152,6 +113,11 @@ def dense_projections(shape: Shape) -> list[Projection]:
 
 def named_blocks(shape: Shape) -> dict[str, Block]:
     """Each kind of layer by its name in a layer benchmark. `layer` is the commonest, or an encoder's."""
+    if shape.layer_stack:
+        return {
+            "_".join([*(type(part).__name__ for part in block.parts), str(number)]): block
+            for number, block in enumerate(block_counts(shape), 1)
+        }
     first, *others = (block for block, _ in block_counts(shape).most_common() if not block.is_decoder)
     names = {
         f"{'windowed_' * bool(block.window)}{'expert' if block.has_experts else 'dense'}_layer": block

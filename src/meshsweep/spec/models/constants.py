@@ -72,11 +72,17 @@ class Constants:
     final_logit_softcapping: float | None = None
     scale_attn_by_inverse_layer_idx: bool = False
     initializer_range: float = 0.02
+    library_config: str = ""
 
     @functools.cached_property
     def text(self) -> str | None:
         """The cell of a run table: JSON with the values that are not the defaults."""
         return json.dumps(values) if (values := off_default(self)) else None
+
+    @functools.cached_property
+    def library_type(self) -> str:
+        """The `model_type` of a model that was read from the library's modules."""
+        return str(json.loads(self.library_config)["model_type"]) if self.library_config else ""
 
     @property
     def has_groups(self) -> bool:
@@ -86,7 +92,7 @@ class Constants:
     def missing_for(self, shape: Shape) -> list[str]:
         """The constants that have no default and are not known. Without them, the others are no more than guesses."""
         needed = ("norm_eps", "rope_theta") if shape.family == "llama" else ("norm_eps",)
-        return [name for name in needed if getattr(self, name) is None]
+        return [name for name in needed if getattr(self, name) is None and not self.library_config]
 
     def is_windowed(self, shape: Shape) -> list[bool]:
         """For each layer."""

@@ -5,9 +5,10 @@ import itertools
 from typing import NamedTuple
 
 from meshsweep.spec.models.anatomy import RELATIVE_BUCKETS, image_tokens
-from meshsweep.spec.models.blocks import Block, block_counts, blocks_of, norm_weights
+from meshsweep.spec.models.block import Block
+from meshsweep.spec.models.blocks import block_counts, blocks_of, mtp_blocks, norm_weights, stack_of
 from meshsweep.spec.models.families import FAMILIES, anatomy_of
-from meshsweep.spec.models.operations import Adapter, AttentionKernel, RankLoad, Weights, total_weights
+from meshsweep.spec.models.operations import Adapter, AttentionKernel, RankLoad, Scan, Weights, total_weights
 from meshsweep.spec.models.shape import Shape
 
 
@@ -40,16 +41,18 @@ def block_totals(block: Block, seq_len: int, decoder_seq_len: int = 0, mode: Tra
     tokens = (decoder_seq_len or seq_len) if block.is_decoder else seq_len
     load = RankLoad(tokens, tokens, seq_len, seq_len, **mode._asdict())
     operations = [each for part in block.operations(load) for each in part]
-    masked = sum(each.masked_flops for each in operations if isinstance(each, AttentionKernel))
+    kernels = (each for each in operations if isinstance(each, AttentionKernel | Scan))
+    masked = sum(each.masked_share * (each.flops + each.backward_flops) for each in kernels)
     weights = total_weights(*(each.weights for each in operations))
     flops = sum(each.flops + each.backward_flops for each in operations)
     adapters = sum(each.parameters for each in operations if isinstance(each, Adapter))
-    return Totals(weights, round(flops), round(3 * masked), round(adapters))
+    return Totals(weights, round(flops), round(masked), round(adapters))
 
 
 def embedding_totals(shape: Shape, seq_len: int) -> Totals:
     hidden, positions = shape.hidden_size, anatomy_of(shape).positions
     learned = max(seq_len, shape.max_position_embeddings) * hidden if positions == "learned" else 0
+    learned += stack_of(shape).embedding_weights if shape.layer_stack else 0
     if not FAMILIES[shape.family].reads_images:
         stacks = 2 if shape.num_decoder_layers else 1
         relative = stacks * RELATIVE_BUCKETS * shape.num_attention_heads if positions == "relative" else 0
@@ -61,11 +64,12 @@ def embedding_totals(shape: Shape, seq_len: int) -> Totals:
 
 
 def head_totals(shape: Shape, seq_len: int) -> Totals:
-    """Its matrix is counted even where it is the embedding's."""
+    """Its matrix is counted even where it is the embedding's. Each depth of multi-token prediction passes it again."""
     matrix, norms = shape.hidden_size * shape.vocab_size, norm_weights(shape) * (2 if shape.num_decoder_layers else 1)
     if FAMILIES[shape.family].reads_images:
         return Totals(Weights(whole=matrix + shape.vocab_size + norms), 6 * matrix)
-    return Totals(Weights(matrix, norms), 6 * matrix * seq_len)
+    beside = stack_of(shape).head_weights if shape.layer_stack else norms
+    return Totals(Weights(matrix, beside), 6 * matrix * seq_len * (1 + shape.mtp_layers))
 
 
 def _ends(shape: Shape, seq_len: int, decoder_seq_len: int) -> tuple[Totals, Totals]:
@@ -83,6 +87,8 @@ def _whole(shape: Shape, seq_len: int, decoder_seq_len: int, mode: TrainingMode 
     blocks = block_counts(shape).items()
     counted = [(block_totals(block, seq_len, decoder_seq_len, mode), count) for block, count in blocks]
     counted += [(embedding, 1), (head, 1)]
+    # As in transformers, the depths of multi-token prediction are no part of the model's parameters.
+    counted += [(block_totals(block, seq_len, 0, mode)._replace(weights=Weights()), 1) for block in mtp_blocks(shape)]
     return Totals(
         total_weights(*(Weights(*(count * each for each in one.weights)) for one, count in counted)),
         sum(count * one.flops for one, count in counted),
@@ -130,7 +136,7 @@ def stage_layers(shape: Shape, seq_len: int, stages: int, decoder_seq_len: int =
     costs = [block_totals(block, seq_len, decoder_seq_len).flops for block in blocks_of(shape)]
     costs[0] += embedding.flops
     # The head cannot leave the last stage, so a head that outweighs the rest sets no limit for the others.
-    head_flops = head.flops
+    head_flops = head.flops + sum(block_totals(block, seq_len).flops for block in mtp_blocks(shape))
 
     def cut(limit: int) -> list[int]:
         # Filled from the end, since later stages hold fewer micro-batches of activations.

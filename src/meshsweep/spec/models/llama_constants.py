@@ -52,7 +52,7 @@ def _positive(config: Config, key: str, default: float = 0) -> float:
     return value
 
 
-def _rope(config: Config) -> dict[str, Any]:
+def rope_in(config: Config) -> dict[str, Any]:
     """transformers 4 wrote `rope_theta` and `rope_scaling`, and transformers 5 writes both into `rope_parameters`."""
     kind, parameters = config["model_type"], _mapping(config, "rope_parameters")
     given = _mapping(config, "rope_scaling") or _mapping(parameters, "full_attention") or parameters
@@ -104,6 +104,6 @@ def constants_in(given: Config) -> dict[str, Any]:
         "hidden_act": "silu" if activation == "swish" else activation,
         "initializer_range": config.get("initializer_range") or None,
         **{name: columns.get(name) for name in ("windowed_layers", "dense_layers")},
-        **_rope(config),
+        **rope_in(config),
         **_of_type(config),
     }

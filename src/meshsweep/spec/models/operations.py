@@ -40,6 +40,11 @@ class RankLoad:
     expert_tp: Values = 1
     is_plain_attention: Values = 0
     lacks_bias_kernel: Values = 0  # flash attention cannot add a learned bias on this device
+    lacks_scan_kernel: Values = 0  # Mamba and DeltaNet run in plain PyTorch
+    # A trainer does one of these two with sparse attention. With neither, the FLOPs are the model's own.
+    has_sparse_kernel: Values = 0
+    masks_sparse: Values = 0
+    masks_windows: Values = 0  # and chunks and documents, of which its kernel then skips nothing
     document_len: Values = 0  # 0 where attention spans the sample
     lora_rank: Values = 0
     adapts_all: Values = 0  # whether feed-forwards get adapters too
@@ -90,6 +95,26 @@ class Operation:
 
 
 @dataclass(kw_only=True, slots=True)
+class Scan(Operation):
+    """A fused kernel of small products: a recurrence in chunks, a convolution, or an indexer's scores."""
+
+    products: Values  # the FLOPs that the model needs
+    executed: Values  # those that the kernel spends
+    moved: Values  # the elements that it reads and writes
+    exchanged: Values = 0  # those for which context parallelism trades positions for heads, and back
+    has_backward: Values = 1
+    masked_share: Values = 0
+
+    @property
+    def flops(self) -> Values:
+        return self.products
+
+    @property
+    def backward_flops(self) -> Values:
+        return 2 * self.has_backward * self.products
+
+
+@dataclass(kw_only=True, slots=True)
 class Matmul(Operation):
     rows: Values
     inputs: Values
@@ -98,6 +123,7 @@ class Matmul(Operation):
     is_summed: bool = False  # over the tensor-parallel ranks, each of which has a part of the inputs
     is_router: bool = False  # a router never multiplies in FP8
     is_trained: Values = 1  # a frozen weight needs no gradient
+    passes_gradient: Values = 1  # to its input
 
     @property
     def outputs(self) -> Values:
@@ -109,7 +135,7 @@ class Matmul(Operation):
 
     @property
     def backward_flops(self) -> Values:
-        return (1 + self.is_trained) * self.flops
+        return (self.passes_gradient + self.is_trained) * self.flops
 
 
 @dataclass(kw_only=True, slots=True)
@@ -144,6 +170,7 @@ class AttentionKernel(Operation):
     output_width: Values
     is_causal: Values
     makes_scores: Values  # 1 if the whole matrix of scores exists in memory
+    effort: Values = 1  # the kernel's FLOPs over the model's
 
     @property
     def flops_per_key(self) -> Values:
@@ -155,8 +182,8 @@ class AttentionKernel(Operation):
         return self.flops_per_key * self.window
 
     @property
-    def masked_flops(self) -> Values:
-        return self.is_causal * self.flops * self.window / (2 * self.span)
+    def masked_share(self) -> Values:
+        return self.is_causal * self.window / (2 * self.span)
 
 
 @dataclass(kw_only=True, slots=True)

@@ -10,7 +10,7 @@ Pooling = Literal["class_token", "mean"]
 Positions = Literal["learned", "sinusoidal"]
 
 DTYPE_BYTES: dict[Dtype, int] = {"bf16": 2, "fp16": 2, "fp32": 4}
-_MOST_UNLIKE_LAYERS = 10_000
+_MOST_UNLIKE_LAYERS, _MOST_DEPTHS = 10_000, 16
 _OF_EXPERTS = (
     *("num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
     *("num_dense_layers", "sigmoid_router"),
@@ -62,11 +62,17 @@ class Shape:
     attention_sinks: bool = False
     shared_expert_gate: bool = False
     sigmoid_router: bool = False
+    mtp_layers: int = 0  # the depths of multi-token prediction that are trained
+    layer_stack: str = ""  # see stack.py; the other columns then only sum it up
 
     def __post_init__(self) -> None:
         heads = self.num_attention_heads
-        if (self.num_experts or self.sliding_window) and self.num_hidden_layers > _MOST_UNLIKE_LAYERS:
+        if (
+            self.num_experts or self.sliding_window or self.mtp_layers
+        ) and self.num_hidden_layers > _MOST_UNLIKE_LAYERS:
             raise ValueError(f"a model with experts or a window may have up to {_MOST_UNLIKE_LAYERS:,} layers")
+        if self.mtp_layers > _MOST_DEPTHS:
+            raise ValueError(f"mtp_layers may be up to {_MOST_DEPTHS}")
         self._settle_experts()
         self._settle_attention()
         if not self.head_dim and self.hidden_size % heads:

@@ -38,7 +38,8 @@ def _with_ends(shape: Shape, seq_len: int, stages: int, decoder_seq_len: int) ->
 
 
 def _megatron(shape: Shape, seq_len: int, stages: int, decoder_seq_len: int) -> list[range]:
-    return (_by_flops if shape.total_layers % stages else _even)(shape, seq_len, stages, decoder_seq_len)
+    is_uneven = shape.total_layers % stages or shape.layer_stack or shape.mtp_layers
+    return (_by_flops if is_uneven else _even)(shape, seq_len, stages, decoder_seq_len)
 
 
 def _nanotron(shape: Shape, seq_len: int, stages: int, decoder_seq_len: int) -> list[range]:

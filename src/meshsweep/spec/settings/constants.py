@@ -3,7 +3,7 @@
 import json
 from typing import Annotated
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from meshsweep.errors import InputError
 from meshsweep.spec.settings.validation import KeyProblem, Section, validate
@@ -98,6 +98,15 @@ class ModelConstants(Section):
     """GPT: whether attention's scores are also divided by the layer's number."""
     initializer_range: Positive | None = None
     """The standard deviation of new weights. By default 0.02."""
+    library_config: str | None = None
+    """Written by meshsweep: the JSON from which transformers builds a model whose type has no entry of ours."""
+
+    @field_validator("library_config")
+    @classmethod
+    def _names_a_type(cls, text: str | None) -> str | None:
+        if text and not (isinstance(config := json.loads(text), dict) and isinstance(config.get("model_type"), str)):
+            raise ValueError("expected a config with a model_type")
+        return text
 
 
 def checked_cell(text: str) -> str:

@@ -24,7 +24,7 @@ from meshsweep.spec.models.families import FAMILIES, columns_of
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Dtype
 from meshsweep.spec.records import from_plain, off_default
 from meshsweep.spec.run import BUILT_IN_TRAINER, FINE_TUNING_TRAINER, Run
-from meshsweep.spec.settings.model_source import InlineModel, Model, find_model
+from meshsweep.spec.settings.model_source import InlineModel, Model, find_model, name_of
 from meshsweep.spec.settings.strategies import Budget, GivenBudget, GivenLongest
 from meshsweep.spec.settings.validation import TRUSTED_PATHS, ExistingPath, KeyProblem, Section, shown
 from meshsweep.spec.settings.values import (
@@ -289,6 +289,17 @@ class Experiment(_WithAxes):
             {k: entry[k] for k in entry if k not in _LIFTED} if isinstance(entry, dict) else entry for entry in models
         ]
         return given | lifted | {"model": shapes}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _lower_depths(cls, given: Any) -> Any:
+        """An experiment's `mtp_layers` is a key of each of its models."""
+        if not (isinstance(given, dict) and "mtp_layers" in given and given.get("model")):
+            return given
+        models, depths = (each if isinstance(each, list) else [each] for each in (given["model"], given["mtp_layers"]))
+        shapes = [each if isinstance(each, dict) else {"base": each, "name": name_of(each)} for each in models]
+        rest = {key: value for key, value in given.items() if key != "mtp_layers"}
+        return rest | {"model": [shape | {"mtp_layers": depth} for shape in shapes for depth in depths]}
 
     @model_validator(mode="before")
     @classmethod

@@ -10,22 +10,21 @@ from pathlib import Path
 from typing import Any, Literal
 
 from meshsweep.errors import InputError, suggestion
+from meshsweep.spec.library.reading import changed_config, library_presets, read_with_library
 from meshsweep.spec.models.anatomy import refuse
 from meshsweep.spec.models.constants import UNKNOWN, Constants
 from meshsweep.spec.models.families import FAMILIES, PRESETS, columns_of, make_shape
-from meshsweep.spec.models.llama_configs import EXPERT_COUNTS
+from meshsweep.spec.models.llama_configs import EXPERT_COUNTS, MODEL_TYPES
 from meshsweep.spec.models.shape import Pooling, Positions, Shape
 from meshsweep.spec.records import from_plain
 from meshsweep.spec.settings.constants import ModelConstants
 from meshsweep.spec.settings.validation import Section, shown, validate
 from meshsweep.spec.settings.values import Count, Index
+from meshsweep.spec.settings.yaml_file import read_mapping
 from meshsweep.text import read_text
 
-_OTHER_LAYERS = {
-    "state-space (Mamba)": r"mamba|\bssm_|\bstate_size|hybrid_override_pattern",
-    "linear attention": r"linear_att|linear_conv_kernel|lightning_att|rwkv|recurrent_gemma",
-    "chunked attention": r"chunked_attention",
-}
+_TEXT_MODELS = ("text_config", "llm_config", "language_config")
+_TOWERS = "its towers for images or sound; only the text model counts"
 HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(?:@\w[\w./-]*)?")
 _HUB_WAIT_S = 20
 
@@ -117,6 +116,10 @@ class ModelShape(Section):
     """Qwen2-MoE's gate on the shared experts."""
     sigmoid_router: bool | None = None
     """DeepSeek-V3's scores for experts, in place of a softmax."""
+    mtp_layers: Index | None = None
+    """The depths of multi-token prediction that are trained. By default none, whatever the model was trained with."""
+    layer_stack: str | None = None
+    """Written by meshsweep: [the layers](../docs/models.md#in-a-row), where the keys above cannot describe them."""
 
 
 class InlineModel(ModelConstants, ModelShape):
@@ -131,6 +134,12 @@ class Model:
     constants: Constants = UNKNOWN
 
 
+def name_of(given: object) -> str:
+    """The name of a model that is given as a preset, a file or a hub id."""
+    path = Path(str(given).partition("@")[0])
+    return path.absolute().parent.name if path.name == "config.json" else re.sub(r"\.(json|ya?ml)$", "", path.name)
+
+
 def find_model(given: Any, folder: Path) -> Model:
     """`folder` is where the config lies; a relative path is looked for there and in the working directory."""
     if isinstance(given, Mapping):
@@ -142,16 +151,21 @@ def find_model(given: Any, folder: Path) -> Model:
             family = FAMILIES[shape.family]
             constants = _constants_of(family.constants_of_presets.get(name, {}), shape)
             return Model(name, shape, tuple(family.left_out_of_presets.get(name, ())), constants)
+    for name, keys in library_presets().items():
+        if name.lower() == given.lower():
+            return replace(_from_shape(keys["model"], folder), name=name, left_out=tuple(keys["left_out"]))
     for path in (Path(given).expanduser(), folder / given):
         file = path / "config.json" if path.is_dir() else path
         if file.is_file():
             name = file.absolute().parent.name if file.name == "config.json" else file.stem
-            return _from_hugging_face(name, file)
-    if given.endswith(".json") or given.startswith(("/", ".", "~")):
+            return _from_file(name, file)
+    if given.endswith((".json", ".yaml", ".yml")) or given.startswith(("/", ".", "~")):
         raise InputError(f"{given}: no such file")
     if HUB_ID.fullmatch(given):
-        return _from_hugging_face(given.partition("@")[0].split("/")[1], _download_config(given))
-    raise InputError(f"{given} is no preset, file or hub id (owner/name); {suggestion(given, PRESETS)}")
+        return _from_file(given.partition("@")[0].split("/")[1], _download_config(given))
+    raise InputError(
+        f"{given} is no preset, file or hub id (owner/name); {suggestion(given, [*PRESETS, *library_presets()])}"
+    )
 
 
 def _constants_of(values: Mapping[str, Any], shape: Shape) -> Constants:
@@ -170,11 +184,21 @@ def _inherited_constants(base: Model, shape: Shape) -> dict[str, Any]:
     return values
 
 
+def _of_library(values: Mapping[str, Any], base: Shape) -> dict[str, Any]:
+    """The keys that change a model which the library builds, so that it must be read again."""
+    return {key: value for key, value in values.items() if key != "mtp_layers" and value != getattr(base, key)}
+
+
 def _from_shape(given: Mapping[str, Any], folder: Path) -> Model:
     inline = validate(InlineModel, given)
     values = inline.model_dump(exclude_none=True, exclude={"name", "base", *ModelConstants.model_fields})
     constants = inline.model_dump(exclude_none=True, include=set(ModelConstants.model_fields))
     below, found = {}, find_model(inline.base, folder) if inline.base else None
+    if found and found.constants.library_config and (changes := _of_library(values, found.shape)):
+        try:
+            found = _any_model(changed_config(found.constants.library_config, changes))
+        except ValueError as error:
+            raise InputError(str(error)) from None
     if found:
         base = found.shape
         below = {column: getattr(base, column) for column in columns_of(base.family)}
@@ -198,32 +222,59 @@ def _from_shape(given: Mapping[str, Any], folder: Path) -> Model:
         shape.tie_word_embeddings or not (shape.image_size and shape.patch_size)
     ):
         raise InputError("a model of images needs image_size and patch_size, and has no embeddings to tie")
-    return Model(inline.name or "", shape, found.left_out if found else (), settled)
+    left_out = [name for name in (found.left_out if found else ()) if not (shape.mtp_layers and "multi-token" in name)]
+    return Model(inline.name or "", shape, tuple(left_out), settled)
 
 
-def _layers_without_attention(config: Mapping[str, Any]) -> str:
-    """Their name, from the keys and layer types by which such models go."""
-    inner = config["text_config"] if isinstance(config.get("text_config"), dict) else config
-    words = str([*inner, *(inner.get(key) for key in ("model_type", "layer_types", "layers_block_type"))])
-    return next((name for name, pattern in _OTHER_LAYERS.items() if re.search(pattern, words)), "")
+def _is_listed(model_type: object) -> bool:
+    return any(model_type in family.model_types for family in FAMILIES.values())
 
 
-def _from_hugging_face(name: str, path: Path) -> Model:
+def _listed_type(config: Mapping[str, Any]) -> str | None:
+    """Its own, or that of the architecture which it only renames."""
+    if _is_listed(own := config.get("model_type", "llama")):
+        return str(own)
+    names = str(config.get("architectures")).lower()
+    return next((kind for kind in MODEL_TYPES if f"'{kind.replace('_', '')}forcausallm'" in names), None)
+
+
+def _any_model(config: Mapping[str, Any]) -> Model:
+    if not isinstance(config.get("model_type", ""), str):
+        raise ValueError(f"model_type must be a name, not {shown(config['model_type'])}")
+    if str(config.get("model_type")).endswith("_assistant"):
+        raise ValueError("it is a draft model, which reads another model's keys and values")
+    inner: dict[str, Any] = next((config[key] for key in _TEXT_MODELS if isinstance(config.get(key), dict)), {})
+    if "model_type" in inner and not _is_listed(config.get("model_type")):
+        # The output head belongs to the outer model.
+        text = _any_model(inner | {key: config[key] for key in config.keys() & {"tie_word_embeddings"}})
+        return replace(text, left_out=(_TOWERS, *text.left_out))
+    if listed := _listed_type(config):
+        return model_in({**config, "model_type": listed} if "model_type" in config else config)
+    keys, left_out = read_with_library(config)
+    return replace(_from_shape(keys, Path()), left_out=(*[_TOWERS] * bool(inner), *left_out))
+
+
+def _from_file(name: str, path: Path) -> Model:
+    """A Hugging Face config, or a shape as an experiment would give it."""
+    if path.suffix in (".yaml", ".yml"):
+        given = read_mapping(path)
+    else:
+        try:
+            given = json.loads(read_text(path, limit_mib=4))
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}: not JSON: {error}") from None
     try:
-        config = json.loads(read_text(path, limit_mib=4))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not JSON: {error}") from None
-    model_type = config.get("model_type", "llama") if isinstance(config, dict) else None
-    family = next((family for family in FAMILIES if model_type in FAMILIES[family].model_types), None)
-    if isinstance(config, dict) and (layers := _layers_without_attention(config)):
-        raise InputError(f"{path}: {shown(model_type)} has {layers} layers, which meshsweep does not model")
-    if not family:
-        known = ", ".join(kind for family in FAMILIES.values() for kind in family.model_types)
-        raise InputError(f"{path}: model_type {shown(model_type)} is not one of {known}; give a shape instead")
-    try:
-        return replace(model_in(config), name=name)
+        if not isinstance(given, dict):
+            raise ValueError("expected a mapping; is this a model's config.json?")
+        if "model_type" in given or (path.suffix == ".json" and not given.keys() <= InlineModel.model_fields.keys()):
+            return replace(_any_model(given), name=name)
+        if (base := str(given.get("base", ""))).endswith((".yaml", ".yml")) or Path(base).name == path.name:
+            raise ValueError("base must be a preset, a config.json or a hub id")
+        return _from_shape({"name": name, **given}, path.parent)
     except (InputError, ValueError) as error:
         raise InputError(f"{path}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{path}: its configs are nested too deeply, or name each other") from None
 
 
 def model_in(config: Mapping[str, Any]) -> Model:

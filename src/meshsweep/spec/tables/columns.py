@@ -108,7 +108,7 @@ PREDICTION: dict[str, type] = {
     "predicted_host_memory_gib": float,
 }
 PLANNED = IDENTITY | SHAPE | LAYOUT | {"parameters": int, "active_parameters": int, "constants": str}
-COLUMNS = PLANNED | RESULT | PREDICTION | {"format_version": int}
+COLUMNS = PLANNED | RESULT | PREDICTION | {"model_config": str, "format_version": int}
 
 # What fits on a terminal.
 BRIEF_PLAN = ("experiment", "model", "seq_len", "global_batch_size", "gpus", "dp", "tp", "pp", "run_name")

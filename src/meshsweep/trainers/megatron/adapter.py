@@ -13,7 +13,7 @@ from meshsweep.logs.dialects import ANY_STEP
 from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
 from meshsweep.spec.layout import Layout
-from meshsweep.spec.models.shape import LLAMA_OPTIONS
+from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.rules import EVEN_KEY_VALUE_HEADS, LAYER_ON_EVERY_STAGE, Rule
 from meshsweep.spec.run import Row, Run
@@ -32,6 +32,7 @@ from meshsweep.trainers.megatron.export import notes, real_arguments, real_flags
 from meshsweep.trainers.megatron.flags import FLEX_DISPATCHERS, Flags, as_words, layout_flags, recipe_flags, run_flags
 from meshsweep.trainers.megatron.log import peak_reserved_gib
 from meshsweep.trainers.megatron.rules import RULES, collapsed, system_rules
+from meshsweep.trainers.megatron.stacks import HYBRID_SCRIPT, is_hybrid
 from meshsweep.trainers.templates import template
 
 SCRIPT_FILE = "megatron.sh"
@@ -77,7 +78,8 @@ def _flags(training: Training) -> Flags:
     flags: Flags = run_flags(training) | (recipe_flags(training.run) if options.benchmark_recipe else {})
     yielding = (*_YIELDING_FLAGS, *constant_flags(training.run))
     flags |= {name: None for name in yielding if given.keys() & {name, f"no-{name}", f"disable-{name}"}}
-    if (layout := flags.get("pipeline-model-parallel-layout")) and (depths := given.get("mtp-num-layers")):
+    layout = not training.run.shape.mtp_layers and flags.get("pipeline-model-parallel-layout")
+    if layout and (depths := given.get("mtp-num-layers")):
         # The depths of multi-token prediction must stand in the layout, between the last layer and the loss.
         flags["pipeline-model-parallel-layout"] = f"{str(layout)[:-1]}{'m' * int(depths[0])}L"
     if "no-moe-grouped-gemm" in given and isinstance(modules := flags["recompute-modules"], tuple):
@@ -119,6 +121,11 @@ def _default_variables(layout: Layout, gpu_model: str, is_recipe: bool) -> dict[
     return variables
 
 
+def _script_for(shape: Shape, given: str) -> str:
+    """A script of another name is the user's own, and is kept."""
+    return given.replace("pretrain_gpt.py", HYBRID_SCRIPT) if is_hybrid(shape) else given
+
+
 def _start_variables(run: Run, flag_lines: Sequence[Sequence[str]]) -> dict[str, object]:
     is_mocked = run.layout.document_len and ["--mock-data"] in flag_lines
     return {**start_variables(run), **({"DOCUMENT_LEN": run.layout.document_len} if is_mocked else {})}
@@ -131,14 +138,15 @@ def _program(
     options = _options(training.options)
     variables = _default_variables(training.run.layout, placement.gpu_model, options.benchmark_recipe)
     exports += "".join(f'export {name}="${{{name}:-{value}}}"\n' for name, value in variables.items())
-    start, files = f"exec {PYTHON} {shlex.quote(options.script)}", {}
+    script = _script_for(training.run.shape, options.script)
+    start, files = f"exec {PYTHON} {shlex.quote(script)}", {}
     if constants := _start_variables(training.run, flag_lines):
-        values = {"MEGATRON_SCRIPT": options.script, **constants}
+        values = {"MEGATRON_SCRIPT": script, **constants}
         exports += "".join(f"export {name}={shlex.quote(str(value))}\n" for name, value in values.items())
         start, files = f"exec {PYTHON} {START_FILE}", {START_FILE: template(__file__, "start")}
     lines = " \\\n  ".join(filter(None, [start, *map(shlex.join, flag_lines)]))
-    script = f"{exports}{lines}\n"
-    return Program(script, "rank", ANY_STEP, {SCRIPT_FILE: script} | files)
+    command = f"{exports}{lines}\n"
+    return Program(command, "rank", ANY_STEP, {SCRIPT_FILE: command} | files)
 
 
 def _benchmark_lines(training: Training) -> list[Sequence[str]]:
@@ -239,7 +247,8 @@ class Megatron(Trainer):
 
     def needs(self, experiment: Experiment) -> Needs:
         script = _options(experiment.trainer_options).script
-        return Needs([script], ["megatron"], [str(Path(script).parent)])
+        scripts = sorted({_script_for(model.shape, script) for model in experiment.model})
+        return Needs(scripts, ["megatron"], [str(Path(script).parent)])
 
     def program(self, training: Training, placement: Placement) -> Program:
         timed = self.as_timed(training)
@@ -254,7 +263,7 @@ class Megatron(Trainer):
         return _program(alone, placement, [*_benchmark_lines(alone), ["--fake-process-group"]], exports)
 
     def export_options(self, run: Run, given: Mapping[str, Any], folder: Path | None) -> Mapping[str, Any]:
-        return {"script": blanks.PRETRAIN_GPT, **given}
+        return {"script": blanks.PRETRAIN_HYBRID if is_hybrid(run.shape) else blanks.PRETRAIN_GPT, **given}
 
     def export(self, real: RealTraining, placement: Placement) -> Exported:
         options = _options(real.training.options)

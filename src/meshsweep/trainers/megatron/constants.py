@@ -1,5 +1,7 @@
 """A model's constants as Megatron-LM's flags, and those that it cannot take."""
 
+from collections.abc import Sequence
+
 from meshsweep.spec.models.constants import CLAMPED_SWIGLU, LATENT_NORM_EPS, UNKNOWN, RopeScaling
 from meshsweep.spec.run import Run
 from meshsweep.trainers.constants import impossible_groups, lacking
@@ -8,6 +10,12 @@ _TAKEN = (
     *("rope_scaling", "partial_rotary_factor", "layers_without_rope", "windowed_layers", "dense_layers"),
     *("hidden_act", "swiglu_limit", "norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group"),
 )
+# The types that are read from the library's modules, and whose computation our flags are known to give.
+# True for those that keep a norm's weights as their difference from 1.
+_LIBRARY_TYPES = {
+    **dict.fromkeys(("nemotron_h", "deepseek_v32", "glm_moe_dsa", "glm4_moe", "qwen3_vl_text"), False),
+    **dict.fromkeys(("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text"), True),
+}
 # Megatron has no flags for these values of Llama 3's scaling, nor for those of YaRN in latent attention.
 _LLAMA3 = {"low_freq_factor": 1, "high_freq_factor": 4, "original_max_position_embeddings": 8192}
 _LATENT_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
@@ -29,6 +37,11 @@ def unbuildable(run: Run) -> list[str]:
     # Only the experts have gpt-oss's activation.
     has_only_experts = shape.num_experts and not (shape.num_dense_layers or shape.shared_expert_intermediate_size)
     activations = ("gelu",) if shape.family == "gpt" else (CLAMPED_SWIGLU,) if has_only_experts else ()
+    if constants.library_type == "nemotron_h":
+        activations = ("relu2",)
+    taken = (*_TAKEN, "library_config") if constants.library_type in _LIBRARY_TYPES else _TAKEN
+    if constants.library_config and "library_config" not in taken:
+        return lacking(run, taken)
     # It never normalizes a single weight, and always normalizes several sigmoids.
     normalizes = {False} if chosen == 1 else {True} if shape.sigmoid_router else {True, False}
     problems = {
@@ -41,7 +54,7 @@ def unbuildable(run: Run) -> list[str]:
         "latent attention without q_lora_rank, to which it adds a norm": shape.kv_lora_rank and not shape.q_lora_rank,
     }
     scaling = _unbuildable_scaling(constants.rope_scaling, shape.kv_lora_rank > 0) if constants.rope_scaling else []
-    return [*lacking(run, _TAKEN), *scaling, *impossible_groups(run), *(text for text in problems if problems[text])]
+    return [*lacking(run, taken), *scaling, *impossible_groups(run), *(text for text in problems if problems[text])]
 
 
 def experts_that_score_a_group(run: Run) -> int | None:
@@ -60,7 +73,7 @@ def start_variables(run: Run) -> dict[str, float]:
     return {name: value for name, value in values.items() if value}
 
 
-def layer_list(flags: list[bool]) -> str:
+def layer_list(flags: Sequence[int]) -> str:
     return f"[{','.join(str(int(flag)) for flag in flags)}]"
 
 
@@ -122,6 +135,7 @@ def constant_flags(run: Run) -> dict[str, object]:
     is_clamped = constants.hidden_act == CLAMPED_SWIGLU
     return {
         "norm-epsilon": constants.norm_eps,
+        "apply-layernorm-1p": _LIBRARY_TYPES.get(constants.library_type),
         "init-method-std": constants.initializer_range != UNKNOWN.initializer_range and constants.initializer_range,
         "glu-linear-offset": is_clamped and 1.0,
         "activation-func-clamp-value": is_clamped and constants.swiglu_limit,

@@ -1,5 +1,7 @@
 """The flags of Megatron-LM's `pretrain_gpt.py` for a run."""
 
+from dataclasses import replace
+
 from meshsweep.spec.job import Training
 from meshsweep.spec.models.constants import CLAMPED_SWIGLU
 from meshsweep.spec.models.stages import SPLITTERS
@@ -7,6 +9,7 @@ from meshsweep.spec.run import Run
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
 from meshsweep.trainers.megatron.constants import constant_flags, experts_that_score_a_group, layer_list
 from meshsweep.trainers.megatron.settings import plain_flags
+from meshsweep.trainers.megatron.stacks import is_hybrid, plain_shape, stack_flags, staged_pattern
 
 # True is a flag without a value, and False or None no flag.
 Flags = dict[str, object]
@@ -93,7 +96,11 @@ def _expert_flags(run: Run) -> Flags:
 
 def layers_by_stage(run: Run) -> list[int]:
     """Stage i is on pipeline rank i % pp."""
-    return list(map(len, SPLITTERS["megatron"](run.shape, run.seq_len, run.layout.pp * run.layout.virtual_stages, 0)))
+    return list(map(len, _stages(run)))
+
+
+def _stages(run: Run) -> list[range]:
+    return SPLITTERS["megatron"](run.shape, run.seq_len, run.layout.pp * run.layout.virtual_stages, 0)
 
 
 def _recomputed_modules(run: Run) -> tuple[str, ...] | None:
@@ -103,10 +110,12 @@ def _recomputed_modules(run: Run) -> tuple[str, ...] | None:
 
 
 def _pipeline_flags(run: Run) -> Flags:
-    counts = layers_by_stage(run)
-    if len(set(counts)) == 1:
+    counts, depths = layers_by_stage(run), "m" * run.shape.mtp_layers
+    if is_hybrid(run.shape):
+        return {"hybrid-layer-pattern": staged_pattern(run.shape, _stages(run))}
+    if len(set(counts)) == 1 and not (depths and len(counts) > 1):
         return {"num-layers-per-virtual-pipeline-stage": run.layout.virtual_stages > 1 and counts[0]}
-    return {"pipeline-model-parallel-layout": f"E{'|'.join('t' * count for count in counts)}L"}
+    return {"pipeline-model-parallel-layout": f"E{'|'.join('t' * count for count in counts)}{depths}L"}
 
 
 def _layout_flags(run: Run) -> Flags:
@@ -229,7 +238,11 @@ def layout_flags(run: Run) -> Flags:
 def run_flags(training: Training) -> Flags:
     """Whatever the trainer's options are."""
     run = training.run
-    model = _model_flags(run) | _attention_flags(run) | _expert_flags(run) | constant_flags(run)
+    plain = replace(run, shape=plain_shape(run.shape))
+    model = _model_flags(plain) | _attention_flags(plain) | _expert_flags(plain) | constant_flags(run)
+    of_stack = stack_flags(run.shape).items()
+    model |= {name: layer_list(value) if isinstance(value, list) else value for name, value in of_stack}
+    model["mtp-num-layers"] = run.shape.mtp_layers or None
     return model | _layout_flags(run) | _fsdp_flags(run) | _precision_flags(run) | _training_flags(training)
 
 

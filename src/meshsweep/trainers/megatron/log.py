@@ -17,6 +17,7 @@ from meshsweep.spec.run import Row
 from meshsweep.streams import line_blocks
 from meshsweep.trainers.megatron.flags import KERNELS
 from meshsweep.trainers.megatron.settings import logged_counts
+from meshsweep.trainers.megatron.stacks import SIZES, stack_from
 
 # Megatron prints `name ...... value`, and Primus also `name : value (type)`.
 _TYPES = ("int", "float", "bool", "str", "list", "tuple", "NoneType")
@@ -120,7 +121,7 @@ def _experts(given: _Arguments, layers: int, tp: int) -> _Reading:
     }
     pattern = _expert_layers(given, layers)
     # Some forks size their experts with arguments of their own.
-    is_unlike = given.is_set("moe_latent_size", "moe_intermediate_size", "first_k_dense_replace", "n_shared_experts")
+    is_unlike = given.is_set("moe_intermediate_size", "first_k_dense_replace", "n_shared_experts")
     if not pattern or len(sizes) > 1 or is_unlike or given.get("mlp_type") == "residual":
         # Without num_experts_per_tok the row gives no FLOPs, which would be wrong.
         return _Reading(columns, doubts | {UNKNOWN_EXPERTS: True})
@@ -154,10 +155,7 @@ def _window(given: _Arguments, layers: int) -> _Reading:
 
 def _attention(given: _Arguments, is_llama: bool) -> _Reading:
     has_sinks = given.get("softmax_type") == "learnable" or given.is_on("use_sink_attention")
-    doubts: dict[str, object] = {
-        "a gate on attention's output": given.is_on("attention_output_gate"),
-        "linear or sparse attention": given.is_set("experimental_attention_variant", "linear_attention_type"),
-    }
+    doubts: dict[str, object] = {"this kind of linear attention": given.is_set("linear_attention_type")}
     if not is_llama:
         doubts["QK-norm or attention sinks without a gated feed-forward"] = has_sinks or given.is_on("qk_layernorm")
     columns = {"attention_sinks": has_sinks, "attention_out_bias": given.is_on("add_bias_linear")} if is_llama else {}
@@ -266,15 +264,61 @@ def _state(given: _Arguments, layers: int) -> _Reading:
     return _Reading(columns, doubts)
 
 
+def _hybrid_pattern(given: _Arguments) -> str:
+    """Without its stages and its depths of multi-token prediction."""
+    names = (name for name in ("hybrid_layer_pattern", "hybrid_override_pattern") if given.is_set(name))
+    return next((given[name].partition("/")[0].replace("|", "") for name in names), "")
+
+
+def _has_stack(given: _Arguments) -> bool:
+    is_other = given.is_set("experimental_attention_variant", "moe_latent_size")
+    return is_other or bool(_hybrid_pattern(given)) or given.is_on("is_hybrid_model", "attention_output_gate")
+
+
+def _stack(given: _Arguments, row: Row) -> Row:
+    """The columns of a model that needs a `layer_stack`. Empty if its layers are none of ours."""
+    layers, variant = row.get("num_hidden_layers", 0), given.get("experimental_attention_variant", "None")
+    flags: Row = {flag: given.count(flag.replace("-", "_")) for names in SIZES.values() for flag in names}
+    flags |= {"hybrid-layer-pattern": _hybrid_pattern(given), "swiglu": given.is_on("swiglu")}
+    flags |= {"attention-output-gate": given.is_on("attention_output_gate")}
+    flags |= {"position-embedding-type": given.get("position_embedding_type")}
+    flags |= {"experimental-attention-variant": variant.replace("gated_delta_net", "gdn")}
+    flags |= {"moe-layer-freq": "num_experts" in row and _expert_layers(given, layers)}
+    period = given.count("linear_attention_freq")
+    flags["linear-attention-freq"] = (
+        [(index + 1) % period for index in range(layers)]
+        if period
+        else given.layer_pattern("linear_attention_freq", layers)
+    )
+    flags["mamba-num-heads"] = flags["mamba-num-heads"] or 2 * row["hidden_size"] // (flags["mamba-head-dim"] or 1)
+    is_known = (
+        flags["experimental-attention-variant"] in ("None", "gdn", "dsa") and given.get("normalization") == "RMSNorm"
+    )
+    if not (is_known and (plain := shape_if_described(row))) or (
+        given.is_on("is_hybrid_model") and not _hybrid_pattern(given)
+    ):
+        return {}
+    try:
+        stack = stack_from(plain, flags)
+    except (ValueError, TypeError, KeyError):
+        return {}
+    kept = {
+        name: row[name]
+        for name in row.keys() & {"ep", "expert_tp", "routing", "dispatcher", "sigmoid_router", "mtp_layers"}
+    }
+    return kept | {name: value for name, value in stack.columns().items() if value} | {"layer_stack": stack.text}
+
+
 def _model(given: _Arguments, row: Row) -> _Reading:
     """What a model has beyond its sizes."""
     is_llama = row["family"] == "llama"
     layers = min(row.get("num_hidden_layers", 0), _MOST_LAYERS)
-    columns: Row = {"mlp_bias": is_llama and given.is_on("add_bias_linear")}
+    columns: Row = {
+        "mlp_bias": is_llama and given.is_on("add_bias_linear"),
+        "mtp_layers": given.count("mtp_num_layers"),
+    }
     doubts: dict[str, object] = {
-        "layers that are not attention": given.is_set("hybrid_layer_pattern", "hybrid_override_pattern")
-        or given.is_on("is_hybrid_model"),
-        "multi-token prediction": given.is_set("mtp_num_layers", "num_nextn_predict_layers"),
+        "multi-token prediction": given.is_set("num_nextn_predict_layers") and not given.count("mtp_num_layers"),
         "layers of different sizes": given.is_set("heterogeneous_layers_config_path"),
         "hyper-connections": given.is_on("enable_mhc_connections"),
     }
@@ -282,7 +326,13 @@ def _model(given: _Arguments, row: Row) -> _Reading:
         columns |= part.columns
         doubts |= part.doubts
     columns = {name: value for name, value in columns.items() if value}
-    if columns.keys() & {"num_experts", "kv_lora_rank", "sliding_window"} and not doubts.get(UNKNOWN_EXPERTS):
+    if _has_stack(given) and not doubts.get(UNKNOWN_EXPERTS):
+        stack = _stack(given, row | columns)
+        doubts |= {INTERLEAVED_EXPERTS: False, "these kinds of layer": not stack}
+        return _Reading(stack or columns, doubts)
+    if columns.keys() & {"num_experts", "kv_lora_rank", "sliding_window", "mtp_layers"} and not doubts.get(
+        UNKNOWN_EXPERTS
+    ):
         what = "a model with these sizes" if is_llama else "experts, latents or a window without a gated feed-forward"
         doubts[what] = not shape_if_described(row | columns)
     return _Reading(columns, doubts)
@@ -326,8 +376,9 @@ def megatron_settings(text: str) -> Row:
         row["num_key_value_heads"] = heads
     if given.is_on("multi_latent_attention"):
         row = {name: value for name, value in row.items() if name not in ("head_dim", "num_key_value_heads")}
+    is_gated = given.is_on("swiglu", "quick_geglu") or given.is_set("glu_activation")
     row |= {
-        "family": "llama" if given.is_on("swiglu", "quick_geglu") or given.is_set("glu_activation") else "gpt",
+        "family": "llama" if is_gated or _has_stack(given) else "gpt",
         "tie_word_embeddings": not given.is_on("untie_embeddings_and_output_weights"),
         "dtype": "bf16" if given.is_on("bf16") else "fp16" if given.is_on("fp16") else "fp32",
     }

@@ -4,12 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from meshsweep.spec.layout import Layout
-from meshsweep.spec.models.blocks import attention_of
+from meshsweep.spec.models.blocks import attention_of, stack_of
+from meshsweep.spec.models.parts import DeltaNet, Mamba2, SparseAttention
 from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers.hardware import dispatcher_rules, lacks_multicast
 from meshsweep.trainers.megatron.flags import FLEX_DISPATCHERS, FP8_FORMATS
+from meshsweep.trainers.megatron.stacks import can_build, is_hybrid
 
 
 def _shares_out_key_value_heads(run: Run) -> bool:
@@ -22,6 +24,13 @@ def _shares_out_key_value_heads(run: Run) -> bool:
 def _has_key_value_heads_for_ulysses(run: Run) -> bool:
     ulysses = run.layout.ulysses_ranks(run.shape)
     return ulysses == 1 or run.shape.num_key_value_heads % (run.layout.tp * ulysses) == 0
+
+
+def _shares_out_groups(run: Run) -> bool:
+    if run.layout.cp == 1 or not is_hybrid(run.shape):
+        return True
+    groups = (max(1, part.groups // run.layout.tp) for part in stack_of(run.shape).parts(Mamba2))
+    return all(max(count, run.layout.cp) % min(count, run.layout.cp) == 0 for count in groups)
 
 
 def _has_its_biases(run: Run) -> bool:
@@ -42,6 +51,9 @@ def _is_aligned_for_fp8(run: Run) -> bool:
         shape.shared_expert_intermediate_size // layout.tp,
     ]
     projections = dict(attention_of(shape).projections())
+    if shape.layer_stack:
+        scans = (*stack_of(shape).parts(Mamba2), *stack_of(shape).parts(DeltaNet))
+        projections |= {name: each for part in scans for name, each in part.projections().items()}
     if not shape.kv_lora_rank:
         fused = sum(projections.pop(name).outputs for name in ("q_proj", "k_proj", "v_proj"))
         sides.append(fused // layout.tp)
@@ -60,6 +72,20 @@ _MODEL_RULES = (
     Rule(
         "megatron's shared experts have no biases",
         lambda run: not (run.shape.shared_expert_intermediate_size and run.shape.mlp_bias),
+    ),
+)
+_STACK_RULES = (
+    Rule("megatron cannot build this model's layers", lambda run: can_build(run.shape, run.seq_len)),
+    Rule(
+        "megatron's sparse attention needs cp 1",
+        lambda run: run.layout.cp == 1 or not (run.shape.layer_stack and stack_of(run.shape).parts(SparseAttention)),
+    ),
+    Rule("megatron needs cp to divide a rank's groups of Mamba heads, or to be a multiple of them", _shares_out_groups),
+    Rule(
+        "every stage of megatron's hybrid model needs a layer",
+        lambda run: (
+            run.layout.pp * run.layout.virtual_stages <= run.shape.num_hidden_layers or not is_hybrid(run.shape)
+        ),
     ),
 )
 _ATTENTION_RULES = (
@@ -146,6 +172,7 @@ _STATE_RULES = (
 )
 RULES = (
     *_MODEL_RULES,
+    *_STACK_RULES,
     *_STATE_RULES,
     only("megatron", "pp_schedule", "1f1b", "interleaved"),
     only("megatron", "compile", False),

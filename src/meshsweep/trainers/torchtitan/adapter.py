@@ -78,7 +78,7 @@ class Torchtitan(Trainer):
     llama_options = frozenset(
         (
             *("num_experts", "num_experts_per_tok", "moe_intermediate_size", "shared_expert_intermediate_size"),
-            *("num_dense_layers", "sigmoid_router", "qk_norm"),
+            *("num_dense_layers", "sigmoid_router", "qk_norm", "shared_expert_gate", "mtp_layers", "layer_stack"),
             *("q_lora_rank", "kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"),
         )
     )

@@ -46,7 +46,7 @@ _BUILT_IN_04 = (
 )
 _DOCUMENTS_OVER_MEAN = 4
 # The model types whose names for tensors torchtitan's three models know.
-_READABLE_TYPES = ("llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v3")
+_READABLE_TYPES = ("llama", "mistral", "qwen3", "qwen3_moe", "deepseek_v3", "kimi_k2")
 _CHECKPOINTS_04 = """
 
 from torchtitan.components.checkpointer import CheckpointManager

@@ -13,7 +13,7 @@ from meshsweep.trainers.options import merged
 from meshsweep.trainers.settings import written
 from meshsweep.trainers.templates import template
 from meshsweep.trainers.torchtitan.options import TorchtitanOptions
-from meshsweep.trainers.torchtitan.rules import model_name
+from meshsweep.trainers.torchtitan.rules import model_name, qwen35_sizes
 from meshsweep.trainers.torchtitan.settings import (
     OF_STATE,
     SETTINGS_04,
@@ -86,6 +86,9 @@ def _constants(run: Run, constants: Constants) -> dict[str, Any]:
     values = {name: getattr(constants, name) for name in ("norm_eps", "initializer_range")} | {"rope": _rope(constants)}
     if run.shape.kv_lora_rank:
         values["mscale"] = constants.rope_scaling.mscale_all_dim if constants.rope_scaling else 1.0
+    if run.shape.layer_stack:
+        values["qwen35"] = qwen35_sizes(run.shape)
+        values["rotary_dim"] = int(run.shape.head_dim * constants.partial_rotary_factor)
     if run.shape.num_experts:
         values |= {name: getattr(constants, name) for name in of_experts}
         values["dense_layers"] = [index for index, has in enumerate(constants.has_experts(run.shape)) if not has]

@@ -1,10 +1,15 @@
 """What each version of torchtitan can run."""
 
+import functools
 from dataclasses import replace
 from typing import Literal
 
 from meshsweep.spec.layout import GradDtype, Layout
+from meshsweep.spec.models.block import Block
+from meshsweep.spec.models.blocks import attention_of, experts_of, feed_forward_of, stack_of
+from meshsweep.spec.models.parts import DeltaNet
 from meshsweep.spec.models.shape import Shape
+from meshsweep.spec.models.stack import Stack
 from meshsweep.spec.rules import ENOUGH_MICRO_BATCHES, EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
@@ -12,11 +17,34 @@ from meshsweep.trainers.hardware import dispatcher_rules, is_amd
 from meshsweep.trainers.torchtitan.version import Version
 
 
-def model_name(shape: Shape) -> Literal["llama3", "qwen3", "deepseek_v3"]:
+def model_name(shape: Shape) -> Literal["llama3", "qwen3", "qwen3_5", "deepseek_v3"]:
     """The model of torchtitan's that can take this shape."""
+    if shape.layer_stack:
+        return "qwen3_5"
     if shape.kv_lora_rank:
         return "deepseek_v3"
     return "qwen3" if shape.num_experts or shape.qk_norm else "llama3"
+
+
+@functools.lru_cache(maxsize=256)
+def qwen35_sizes(shape: Shape) -> dict[str, int] | None:
+    """What torchtitan's Qwen3.5 needs beyond the shape's columns. None for any other model."""
+    stack, hidden = stack_of(shape), shape.hidden_size
+    linear = next(iter(stack.parts(DeltaNet)), None)
+    period = next((place for place, block in enumerate(stack.blocks, 1) if block.parts[0] != linear), 0)
+    if not (linear and period) or (shape.num_experts and not shape.shared_expert_gate):
+        return None
+    plain = replace(shape, layer_stack="", qk_norm=True)
+    mixers = (
+        replace(attention_of(plain), gate_width=shape.num_attention_heads * shape.head_dim),
+        DeltaNet(hidden, linear.key_heads, linear.heads, linear.key_dim, linear.value_dim),
+    )
+    feed_forward = experts_of(plain) if shape.num_experts else feed_forward_of(plain, shape.intermediate_size)
+    places = range(1, shape.num_hidden_layers + 1)
+    if stack != Stack(tuple(Block((mixers[place % period > 0], feed_forward), hidden) for place in places), 0, hidden):
+        return None
+    sizes = {"n_key_heads": linear.key_heads, "n_value_heads": linear.heads, "full_attention_interval": period}
+    return sizes | {"key_head_dim": linear.key_dim, "value_head_dim": linear.value_dim}
 
 
 def _is_qwen3(run: Run) -> bool:
@@ -47,6 +75,10 @@ def _has_float8_experts(run: Run) -> bool:
 
 _LLAMA_FAMILY = Rule("torchtitan needs family llama", lambda run: run.shape.family == "llama")
 _OF_BOTH = (
+    Rule(
+        "torchtitan has shared_expert_gate only in Qwen3.5",
+        lambda run: not run.shape.shared_expert_gate or bool(run.shape.layer_stack),
+    ),
     only("torchtitan", "offload", "none", "all"),
     Rule(
         "torchtitan offloads only with FSDP over several ranks",
@@ -66,6 +98,8 @@ _OF_BOTH = (
 
 RULES_02 = (
     _LLAMA_FAMILY,
+    Rule("torchtitan 0.2 cannot build this model's layers", lambda run: not run.shape.layer_stack),
+    Rule("torchtitan 0.2 has no multi-token prediction", lambda run: not run.shape.mtp_layers),
     Rule(
         "torchtitan's Llama cannot tie its embeddings, nor can its DeepSeek",
         lambda run: not run.shape.tie_word_embeddings or _is_qwen3(run),
@@ -150,6 +184,30 @@ RULES_02 = (
 
 RULES_04 = (
     _LLAMA_FAMILY,
+    Rule(
+        "torchtitan cannot build this model's layers",
+        lambda run: not run.shape.layer_stack or bool(qwen35_sizes(run.shape)),
+    ),
+    Rule(
+        "torchtitan's Qwen3.5 needs cp 1 and untied embeddings, and excludes fp8, tp_overlap and LoRA",
+        lambda run: (
+            not run.shape.layer_stack
+            or not (
+                run.layout.cp > 1
+                or run.shape.tie_word_embeddings
+                or run.layout.fp8 != "none"
+                or run.layout.tp_overlap
+                or run.layout.lora_rank
+            )
+        ),
+    ),
+    Rule(
+        "torchtitan has multi-token prediction only with latent attention, and without pp, cp or fused_loss",
+        lambda run: (
+            not run.shape.mtp_layers
+            or (run.shape.kv_lora_rank > 0 and run.layout.pp * run.layout.cp == 1 and not run.layout.fused_loss)
+        ),
+    ),
     Rule("torchtitan 0.4 needs bf16", lambda run: run.dtype == "bf16"),
     only("torchtitan", "zero_stage", 0, 2, 3),
     only("torchtitan 0.4", "attention", "flash"),

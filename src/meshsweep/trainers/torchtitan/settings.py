@@ -114,7 +114,7 @@ SETTINGS_04 = (
     Setting("training.mixed_precision_param", "dtype", lambda run: "bfloat16"),
     Setting("training.mixed_precision_reduce", "grad_dtype", {"": "float32", "fp32": "float32", "bf16": "bfloat16"}),
     Setting("dataloader.max_num_documents", "micro_batch_size", _documents),
-    Setting("dataloader.num_mtp_layers", "model"),
+    Setting("dataloader.num_mtp_layers", "mtp_layers", SAME),
     *_DEGREES,
     Setting("parallelism.expert_parallel_degree", "ep", SAME),
     Setting("parallelism.enable_sequence_parallel", "tp_mode", {"reduce_scatter": True, "all_reduce": False}),

@@ -23,11 +23,12 @@ from meshsweep.spec.tables.measurements import TRACE_FOLDER
 from meshsweep.streams import line_blocks
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import ADAMW, PYTHON, Exported, Needs, RealTraining, Trainer
+from meshsweep.trainers.hardware import scan_modules
 from meshsweep.trainers.options import BaseConfig
 from meshsweep.trainers.settings import written
 from meshsweep.trainers.templates import template
 from meshsweep.trainers.transformers.model import library_config
-from meshsweep.trainers.transformers.rules import CPU_RULES, GPU_RULES, RULES
+from meshsweep.trainers.transformers.rules import CPU_RULES, GPU_RULES, RULES, needs_plain_attention
 from meshsweep.trainers.transformers.settings import (
     ARGUMENTS,
     DEEPSPEED_FILE,
@@ -100,7 +101,7 @@ def _files(training: Training, placement: Placement, arguments: Mapping[str, Any
     usual |= {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}
     of_run = written(ARGUMENTS, run) | ({"use_cpu": True} if placement.device == "cpu" else {})
     job |= {"seq_len": run.seq_len, "within_documents": layout.document_len > 0}
-    job |= {name: getattr(layout, name) for name in ("recompute_layers", "master_weights")}
+    job |= {name: getattr(layout, name) for name in ("recompute_layers", "master_weights", "lora_targets")}
     job |= {"cudnn_attention": layout.attention_kernel == "cudnn", "from_pretrained": loading_options(run)}
     configs = {"job.json": job, "training_args.json": {**usual, **arguments, **of_run}}
     configs |= {"lora.json": lora_config(run) | _options(training).lora} if layout.lora_rank else {}
@@ -120,7 +121,7 @@ def _benchmark(training: Training, placement: Placement, is_alone: bool = False)
     benchmark |= {"memory_gib": placement.memory_gib, "is_alone": is_alone}
     positions = "n_positions" if run.shape.family == "gpt" else "max_position_embeddings"
     model = dict(library_config(run.shape, run.constants) or {})
-    model[positions] = max(run.seq_len, run.shape.max_position_embeddings)
+    model[positions] = max(run.seq_len, run.shape.max_position_embeddings, model.get(positions) or 0)
     files = _files(training, placement, arguments, weights=None, benchmark=benchmark)
     files |= {"model_config.json": json.dumps(model, indent=2), "benchmark.py": template(__file__, "benchmark")}
     alone = f"export RANK=0 WORLD_SIZE={run.layout.gpus} LOCAL_RANK=0\n" * is_alone
@@ -138,6 +139,7 @@ class Transformers(Trainer):
         autocasts=1,
         overlaps_offload=0,
         deepspeed_zero1=1,
+        masks_sparse=1,
         overlaps_zero1=0,
         zero1_all_reduces=1,
         uses_flash2=1,
@@ -156,7 +158,7 @@ class Transformers(Trainer):
             *("optimizer", "master_weights", "lora_rank", "lora_targets", "frozen_bits"),
         )
     )
-    llama_options = frozenset(LLAMA_OPTIONS)
+    llama_options = frozenset(LLAMA_OPTIONS) - {"mtp_layers"}
     has_trials = True
     loads_weights = True
     loads_from_hub = True
@@ -172,9 +174,10 @@ class Transformers(Trainer):
         return CPU_RULES
 
     def collapsed(self, run: Run, experiment: Experiment) -> Layout:
-        """The library's routers cannot be forced into balance."""
+        """The library's routers cannot be forced into balance, and it takes plain attention where it has no other."""
         changes: dict[str, Any] = {"routing": "natural"} if run.shape.num_experts else {}
         changes |= {"frozen_bits": 0} if run.layout.frozen_bits == 8 * DTYPE_BYTES[run.dtype] else {}
+        changes |= {"attention": "plain"} if needs_plain_attention(run) and not run.layout.attention_kernel else {}
         return replace(run.layout, **changes) if changes else run.layout
 
     def doubts(self, training: Training) -> Sequence[str]:
@@ -236,8 +239,10 @@ class Transformers(Trainer):
             revision=revision or None,
             data=options.data or blanks.TEXTS,
         )
+        modules = scan_modules([training.run.shape]) if placement.device == "cuda" else []
+        kernels = [name.replace("fla", "flash-linear-attention") for name in modules]
         files["requirements.txt"] = "".join(
-            f"{name}\n" for name in ("datasets", *_packages(training.run.layout).values())
+            f"{name}\n" for name in ("datasets", *_packages(training.run.layout).values(), *kernels)
         )
         notes = ["The job's Python needs the packages of requirements.txt. The result is written to trained/."]
         notes += ["Without --steps, it makes one pass over the data."] * (not {"max_steps"} & arguments.keys())

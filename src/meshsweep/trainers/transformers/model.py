@@ -1,6 +1,7 @@
 """The library's own config for a run's model: that of the first model type which reads back as the same model."""
 
 import functools
+import json
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from typing import Any
@@ -92,6 +93,8 @@ def _candidates(shape: Shape, constants: Constants) -> Iterator[tuple[Config, Mo
 @functools.lru_cache(maxsize=256)
 def library_config(shape: Shape, constants: Constants) -> Config | None:
     """None if no model type has this shape. One that also has these constants comes first."""
+    if constants.library_config or shape.layer_stack:
+        return json.loads(constants.library_config or "null")
     # Some types have one key for the widths of dense layers and of experts.
     unused = (
         {"intermediate_size": shape.moe_intermediate_size} if shape.num_experts and not shape.num_dense_layers else {}

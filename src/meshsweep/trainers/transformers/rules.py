@@ -2,12 +2,18 @@
 
 from typing import Any
 
+from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.parts import CompressedAttention
 from meshsweep.spec.rules import Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.trainers.transformers.model import library_config
 from meshsweep.trainers.transformers.settings import uses_deepspeed
 
-_WITHOUT_LIGER = ("gpt2", "qwen2_moe")
+_WITH_LIGER = (
+    *("llama", "llama4_text", "mistral", "mixtral", "gemma", "gemma2", "gemma3_text", "gemma4_text", "granite", "phi3"),
+    *("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "olmo2", "olmo3", "smollm3"),
+    *("glm4", "gpt_oss", "falcon_h1", "exaone4", "nemotron", "ministral"),
+)
 
 
 def _config(run: Run) -> dict[str, Any]:
@@ -18,12 +24,28 @@ def _is_quantized(run: Run) -> bool:
     return run.layout.frozen_bits in (4, 8)
 
 
+def _has_sinks(run: Run) -> bool:
+    parts = (part for block in block_counts(run.shape) for part in block.parts)
+    return any(getattr(part, "has_sinks", False) or isinstance(part, CompressedAttention) for part in parts)
+
+
 def _has_flash_kernel(run: Run) -> bool:
     return run.layout.attention_kernel in ("fa2", "fa3")
 
 
+def needs_plain_attention(run: Run) -> bool:
+    lacks_sinks = _has_sinks(run) and run.layout.attention_kernel != "fa3"
+    return lacks_sinks or bool(run.constants.attn_logit_softcapping and not _has_flash_kernel(run))
+
+
 RULES = (
     Rule("transformers has no causal language model of this shape", lambda run: bool(_config(run))),
+    Rule(
+        "transformers has no causal language model class for this text model alone",
+        lambda run: (
+            not run.constants.library_type.endswith("_vl_text") or run.constants.library_type.startswith("minimax")
+        ),
+    ),
     only("transformers", "recompute", "none", "full"),
     only("transformers", "optimizer", "adamw", "adamw_8bit"),
     Rule("transformers needs zero_stage 0 for fp16", lambda run: run.dtype != "fp16" or not run.layout.zero_stage),
@@ -66,31 +88,14 @@ RULES = (
     ),
     Rule(
         "Liger, which has the fused loss, lacks this model type",
-        lambda run: not run.layout.fused_loss or _config(run).get("model_type") not in _WITHOUT_LIGER,
+        lambda run: not run.layout.fused_loss or _config(run).get("model_type") in _WITH_LIGER,
     ),
     Rule(
         "transformers has attention sinks only in plain attention and fa3, and soft-capping not in PyTorch's kernels",
-        lambda run: (
-            run.layout.attention == "plain"
-            or (
-                (run.layout.attention_kernel == "fa3" or not run.shape.attention_sinks)
-                and (_has_flash_kernel(run) or not run.constants.attn_logit_softcapping)
-            )
-        ),
+        lambda run: run.layout.attention == "plain" or not needs_plain_attention(run),
     ),
 )
-# PyTorch's kernels would get a whole mask, and skip nothing of what it hides.
 GPU_RULES = (
-    Rule(
-        "transformers needs attention_kernel fa2 or fa3 to gain from document_len or from a window",
-        lambda run: (
-            _has_flash_kernel(run)
-            or not (
-                run.layout.document_len
-                or (run.layout.attention == "flash" and 0 < run.shape.sliding_window < run.seq_len)
-            )
-        ),
-    ),
     Rule("attention_kernel needs bf16 or fp16", lambda run: not run.layout.attention_kernel or run.dtype != "fp32"),
 )
 CPU_RULES = (

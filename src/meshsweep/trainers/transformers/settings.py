@@ -3,15 +3,12 @@
 from typing import Any
 
 from meshsweep.spec.layout import Layout
-from meshsweep.spec.models.blocks import attention_of
 from meshsweep.spec.run import Run
 from meshsweep.trainers.settings import SAME, Setting
 
 DEEPSPEED_FILE = "deepspeed.json"
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _KERNELS = {"fa2": "flash_attention_2", "fa3": "flash_attention_3"}
-# Where the library's names for a projection differ from ours.
-_MODULES = {"kv_a_proj": "kv_a_proj_with_mqa"}
 # The elements that DeepSpeed reduces or gathers at once. Its default of 500 million takes gigabytes of buffers.
 _BUCKET_PER_WIDTH = 4
 
@@ -89,23 +86,9 @@ def deepspeed_config(run: Run) -> dict[str, Any]:
     }
 
 
-def _adapted_modules(run: Run) -> list[str]:
-    """With their parents' names, since PEFT would take a bare name for that of the routed experts' weights too."""
-    shape, has_all = run.shape, run.layout.lora_targets == "all"
-    if shape.family == "gpt":
-        return ["attn.c_attn", "attn.c_proj", *["mlp.c_fc", "mlp.c_proj"] * has_all]
-    # Phi-3 fuses its projections.
-    names = [_MODULES.get(name, name) for name in attention_of(shape).projections()] + ["qkv_proj"]
-    names += ["mlp.gate_up_proj"] * (has_all and not shape.num_experts)
-    parents = ["mlp"] * (not shape.num_experts or shape.num_dense_layers > 0)
-    if shape.shared_expert_intermediate_size:
-        parents.append("shared_expert" if shape.shared_expert_gate else "shared_experts")
-    return names + [f"{parent}.{name}_proj" for parent in parents * has_all for name in ("gate", "up", "down")]
-
-
 def lora_config(run: Run) -> dict[str, Any]:
-    rank = run.layout.lora_rank
-    return {"task_type": "CAUSAL_LM", "r": rank, "lora_alpha": 2 * rank, "target_modules": _adapted_modules(run)}
+    """Without `target_modules`, which train.py finds in the model, since every type has names of its own."""
+    return {"task_type": "CAUSAL_LM", "r": run.layout.lora_rank, "lora_alpha": 2 * run.layout.lora_rank}
 
 
 def loading_options(run: Run) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from meshsweep.spec.models import blocks as described
+from meshsweep.spec.models.block import Block as DescribedBlock
 from meshsweep.spec.models.families import FAMILIES, anatomy_of
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
@@ -60,7 +61,7 @@ class Transformer(nn.Module):
             is_held = f"{name}.table.weight" in shared
             return RelativeBias(shape.num_attention_heads, seq_len, is_causal, device) if is_held else None
 
-        def block(kind: described.Block) -> Block:
+        def block(kind: DescribedBlock) -> Block:
             window = kind.window if kind.window < run.seq_len else 0
             forced_s = streamed_s if run.layout.routing == "balanced" else None
             with torch.device("meta"):

@@ -21,6 +21,8 @@ _LLAMA_31 = _LLAMA | {"vocab_size": 128256, "rope_scaling": _LLAMA3_ROPE | {"fac
 _LLAMA_32 = _LLAMA_31 | {"rope_scaling": _LLAMA3_ROPE | {"factor": 32.0}, "tie_word_embeddings": True}
 _QWEN3 = {"rope_theta": 1e6, "norm_topk_prob": True}
 _DEEPSEEK_ROPE = {"rope_type": "yarn", "factor": 40.0, "mscale": 1.0, "mscale_all_dim": 1.0}
+_KIMI_K2 = {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827, "rope_theta": 50000.0}
+_KIMI_K2 |= {"rope_scaling": _DEEPSEEK_ROPE | {"factor": 32.0, "beta_fast": 1.0, "beta_slow": 1.0}}  # type: ignore[dict-item]
 _TINY = (4, 64, 4, 176, 2)
 _TINY_EXPERTS = {"vocab_size": 512, "num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 _TINY_LATENT = {"q_lora_rank": 48, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 16}
@@ -53,6 +55,9 @@ _CONFIGS = _LLAMAS | {
         "deepseek_v3", *_TINY, **_TINY_EXPERTS, **_TINY_LATENT, first_k_dense_replace=1, n_group=2, topk_group=1
     ),
     "deepseek-v3": _config("deepseek_v3", rope_scaling=_DEEPSEEK_ROPE),
+    "kimi-k2": _config(
+        "deepseek_v3", 61, 7168, 64, vocab_size=163840, n_routed_experts=384, first_k_dense_replace=1, **_KIMI_K2
+    ),
     "gpt-oss-tiny": _config("gpt_oss", 4, 64, 4, 64, 2, **_TINY_EXPERTS, head_dim=16, sliding_window=16),
     "gpt-oss-20B": _config("gpt_oss", 24, num_experts=32),
     "gpt-oss-120B": _config("gpt_oss"),

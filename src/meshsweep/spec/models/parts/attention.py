@@ -9,17 +9,22 @@ from meshsweep.spec.models.operations import (
     Elementwise,
     Operation,
     RankLoad,
-    TensorCollectives,
     Values,
     Weights,
     at_most,
     is_present,
     larger,
 )
-from meshsweep.spec.models.parts.base import Part, Projection, Projections, inner_norm, multiply
+from meshsweep.spec.models.parts.base import Part, Projection, Projections, inner_norm, multiply, output_of
 
 ROTARY_PASSES = (7, 8)
+_GATE_PASSES = (5, 8)
 EVEN_KEY_VALUE_HEADS = "tp must divide the key-value heads"
+
+
+def masked_effort(seq_len: Values, span: Values, window: Values) -> Values:
+    """A kernel that is given a mask computes every pair of positions: this many times those that the mask leaves."""
+    return 2 * seq_len / (window * (2 - window / span))
 
 
 @dataclass(frozen=True)
@@ -44,29 +49,37 @@ class Attention(Part):
     query_norm: Values = 0  # the widths of QK-norm's weights
     key_norm: Values = 0
     is_fused: Values = False  # whether Q, K and V are one module, and so share an adapter
+    chunk: Values = 0  # attention stays within pieces of this length
+    gate_width: Values = 0  # of a gate on the output, for each head or for each channel
+    key_projections: Values = 2  # 1 where the keys are the values too; 0 where an earlier layer gives both
 
     def projections(self) -> Projections:
         key = Projection(self.hidden, self.kv_heads * self.head_dim, self.has_qkv_bias)
         query = key._replace(outputs=self.heads * self.head_dim)
-        return {"q_proj": query, "k_proj": key, "v_proj": key, "o_proj": self._output_projection()}
+        own = {"k_proj": key} if is_present(self.key_projections) else {}
+        if own and is_present(self.key_projections - 1):
+            own["v_proj"] = key._replace(outputs=self.kv_heads * self.value_dim)
+        return {"q_proj": query, **own, **self._last_projections()}
 
     def norms(self) -> dict[str, int]:
         """The widths of the norms within it, by their names."""
         return {"q_norm": self.query_norm, "k_norm": self.key_norm} if self.query_norm else {}
 
     def operations(self, load: RankLoad) -> list[Operation]:
-        query, key, value, _ = self.projections().values()
-        kept = load.tokens * (query.outputs / load.tp + 2 * self._kept_key_width(load)) * (1 + load.qkv_copies)
-        found: list[Operation] = [multiply("qkv_proj", load, load.tokens, query, key, value, kept=kept)]
-        elements = load.tokens * (query.outputs + key.outputs) / load.tp
+        query, *others = (each for name, each in self.projections().items() if name in ("q_proj", "k_proj", "v_proj"))
+        keys = bool(others) * self._kept_key_width(load) * (1 + self.value_dim / self.head_dim)
+        kept = load.tokens * (query.outputs / load.tp + keys) * (1 + load.qkv_copies)
+        found: list[Operation] = [multiply("qkv_proj", load, load.tokens, query, *others, kept=kept)]
+        elements = load.tokens * (query.outputs + bool(others) * self.kv_heads * self.head_dim) / load.tp
         if is_present(self.query_norm):
             found.append(inner_norm("qk_norm", elements * (self.query_norm > 0), self.query_norm + self.key_norm))
         if is_present(self.has_rotary):
             found.append(Elementwise(name="rotary", elements=elements * self.has_rotary, passes=ROTARY_PASSES))
         return [*found, *self._attend(load, load.tokens, load.seq_len)]
 
-    def _output_projection(self) -> Projection:
-        return Projection(self.heads * self.value_dim, self.hidden, self.has_output_bias, "inputs")
+    def _last_projections(self) -> Projections:
+        gate = {"output_gate": Projection(self.hidden, self.gate_width)} if is_present(self.gate_width) else {}
+        return gate | {"o_proj": Projection(self.heads * self.value_dim, self.hidden, self.has_output_bias, "inputs")}
 
     def _kept_key_width(self, load: RankLoad) -> Values:
         """Ulysses repeats key-value heads until every rank has one."""
@@ -84,13 +97,22 @@ class Attention(Part):
             repeated = 2 * key_tokens * (query_width - self._kept_key_width(load)) * (1 + load.qkv_copies)
             kept = scores + makes_scores * repeated
         log_sums = (1 - makes_scores) * heads * 4 / load.element_bytes
-        span = at_most(key_len, load.document_len)
+        span = at_most(at_most(key_len, load.document_len), self.chunk)
+        window, effort = at_most(span, self.window), 1
+        if is_present(load.masks_windows):
+            is_masked = load.masks_windows * (window < key_len) * (1 - makes_scores)
+            effort = 1 + is_masked * (masked_effort(key_len, span, window) - 1)
+            # Such a kernel also keeps the mask, and keys and values for every query head.
+            kept = kept + is_masked * (
+                load.tokens * key_len + 2 * key_tokens * (query_width - self._kept_key_width(load))
+            )
         kernel = AttentionKernel(
             name="attention",
             queries=load.tokens,
             seq_len=key_len,
             span=span,
-            window=at_most(span, self.window),
+            window=window,
+            effort=effort,
             heads=heads,
             head_dim=self.head_dim,
             query_width=query_width,
@@ -104,8 +126,12 @@ class Attention(Part):
             always_kept=load.tokens * (output_width * (1 + (load.ulysses > 1)) + log_sums),
             working=2 * (scores + load.tokens * query_width),
         )
-        output = multiply("o_proj", load, load.tokens, self._output_projection())
-        return [kernel, output, TensorCollectives(name="tp_collectives", elements=load.tokens * self.hidden)]
+        last, gating = self._last_projections(), []
+        if gate := last.get("output_gate"):
+            gated, gates = load.tokens * output_width, load.tokens * gate.outputs / load.tp
+            product = Elementwise(name="gating", elements=gated, passes=_GATE_PASSES, kept=gated, matmul_input=gated)
+            gating = [multiply("output_gate", load, load.tokens, gate, kept=gates), product]
+        return [kernel, *gating, *output_of("o_proj", load, last["o_proj"])]
 
 
 @dataclass(frozen=True)

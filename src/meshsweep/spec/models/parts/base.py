@@ -5,9 +5,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from meshsweep.spec.models.operations import Elementwise, Matmul, Operation, RankLoad, Values, Weights, total_weights
+from meshsweep.spec.models.operations import (
+    Elementwise,
+    Matmul,
+    Operation,
+    RankLoad,
+    Scan,
+    TensorCollectives,
+    Values,
+    Weights,
+    total_weights,
+)
 
 _NORM_PASSES = (2, 3)
+_GATED_NORM_PASSES = (3, 6)
 
 
 class Projection(NamedTuple):
@@ -76,3 +87,24 @@ def inner_norm(name: str, elements: Values, weights: Values) -> Elementwise:
         always_kept=elements,
         weights=Weights(whole=weights),
     )
+
+
+def output_of(name: str, load: RankLoad, projection: Projection) -> list[Operation]:
+    """A part's last projection, and the collectives around the whole part."""
+    collectives = TensorCollectives(name="tp_collectives", elements=load.tokens * projection.outputs)
+    return [multiply(name, load, load.tokens, projection), collectives]
+
+
+def convolution(load: RankLoad, channels: Values, size: Values, has_bias: Values = 0, kept_copies: Values = 0) -> Scan:
+    """Causal, and over each channel by itself."""
+    elements, weights = load.tokens * channels / load.tp, Weights(split=channels * (size + has_bias))
+    sizes = {"products": 2 * size * elements, "moved": 2 * elements, "kept": kept_copies * elements}
+    return Scan(name="convolution", executed=0, weights=weights, **sizes)
+
+
+def gated_norm(load: RankLoad, width: Values, weights: Weights) -> Elementwise:
+    """Of a scan's output. Plain PyTorch keeps each of its steps in fp32."""
+    elements = load.tokens * width / load.tp
+    steps = load.lacks_scan_kernel * 3 * elements * 4 / load.element_bytes
+    sizes = {"elements": elements, "kept": elements, "matmul_input": elements, "always_kept": steps}
+    return Elementwise(name="gated_norm", passes=_GATED_NORM_PASSES, weights=weights, **sizes)

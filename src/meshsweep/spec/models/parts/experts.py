@@ -37,11 +37,14 @@ class Experts(Part):
     is_gated: Values = True
     has_bias: Values = False
     has_shared_gate: Values = False
+    latent_width: Values = 0  # above 0, tokens are projected to this width before they are sent
+    is_dense_in_library: Values = False  # transformers' Llama 4 multiplies every token by every expert
 
     @property
     def routed(self) -> FeedForward:
         """One of the routed experts."""
-        return FeedForward(self.hidden, self.width, self.is_gated, self.has_bias)
+        inputs = self.latent_width if is_present(self.latent_width) else self.hidden
+        return FeedForward(inputs, self.width, self.is_gated, self.has_bias)
 
     @property
     def shared(self) -> FeedForward:
@@ -51,20 +54,25 @@ class Experts(Part):
         gate = {"shared_gate": Projection(self.hidden, 1, split="")} if is_present(self.has_shared_gate) else {}
         return {"router": Projection(self.hidden, self.count, self.has_bias, "")} | gate
 
+    def _latent_projections(self) -> Projections:
+        sides = {"to_latent": (self.hidden, self.latent_width), "from_latent": (self.latent_width, self.hidden)}
+        return {name: Projection(*sides[name], split="") for name in sides if is_present(self.latent_width)}
+
     def projections(self) -> Projections:
         shared = self.shared.projections() if is_present(self.shared_width) else {}
         routed = {f"expert_{name}": each for name, each in self.routed.projections().items()}
-        return {**self.router_projections(), **routed, **shared}
+        return {**self.router_projections(), **routed, **shared, **self._latent_projections()}
 
     def operations(self, load: RankLoad) -> list[Operation]:
         """With equal loads on the experts. Routed experts work on a rank's own tokens."""
         *widening, down = self.routed.projections().values()
-        rows, width = load.own_tokens * self.chosen * load.expert_tp, self.width / load.expert_tp
+        visited = self.chosen + self.is_dense_in_library * load.masks_sparse * (self.count - self.chosen)
+        rows, width = load.own_tokens * visited * load.expert_tp, self.width / load.expert_tp
         # The router works in fp32, and keeps its logits and their softmax.
         scores = load.own_tokens * self.count * 4 / load.element_bytes
         choices = load.own_tokens * self.chosen * _CHOICE_BYTES / load.element_bytes
-        sizes = {"tokens": load.own_tokens, "width": self.hidden, "chosen": self.chosen, "rows": rows}
-        sent = rows * self.hidden
+        sizes = {"tokens": load.own_tokens, "width": down.outputs, "chosen": self.chosen, "rows": rows}
+        sent, latents = rows * down.outputs, load.own_tokens * self.latent_width / 2
 
         def grouped(name: str, *fused: Projection, **fields: Any) -> Matmul:
             weights = Weights(routed=self.count * sum(sum(each.weights) for each in fused))
@@ -76,12 +84,16 @@ class Experts(Part):
             Elementwise(name="router_scores", elements=scores, passes=_SCORE_PASSES, always_kept=2 * scores + choices),
             ExpertExchange(name="dispatch", kept=sent, matmul_input=sent, is_routed=True, **sizes),
             grouped(
-                "expert_up_proj", *widening, inputs=self.hidden, pieces=(width,) * count, kept=rows * width * count
+                "expert_up_proj", *widening, inputs=down.outputs, pieces=(width,) * count, kept=rows * width * count
             ),
             self.routed.activation("expert_activation", load, rows * width, is_routed=True),
-            grouped("expert_down_proj", down, inputs=width, pieces=(self.hidden,), working=2 * sent),
+            grouped("expert_down_proj", down, inputs=width, pieces=(down.outputs,), working=2 * sent),
             ExpertExchange(
                 name="combine", kept=sent * load.keeps_expert_outputs / load.expert_tp, is_routed=True, **sizes
+            ),
+            *(
+                multiply(name, load, load.tokens, each, kept=latents)
+                for name, each in self._latent_projections().items()
             ),
             *(self.shared.operations(load) if is_present(self.shared_width) else ()),
         ]

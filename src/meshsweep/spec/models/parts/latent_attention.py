@@ -22,7 +22,7 @@ class LatentAttention(Attention):
         return queries | {
             "kv_a_proj": Projection(self.hidden, self.key_rank + self.rotary_dim, self.has_qkv_bias, ""),
             "kv_b_proj": Projection(self.key_rank, self.heads * (self.head_dim - self.rotary_dim + self.value_dim)),
-            "o_proj": self._output_projection(),
+            **self._last_projections(),
         }
 
     def norms(self) -> dict[str, int]:

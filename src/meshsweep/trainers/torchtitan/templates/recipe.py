@@ -21,8 +21,13 @@ from torchtitan.models.common.attention.cp_mla import UlyssesMLAAttention
 from torchtitan.models.common.moe.moe import RoundRobinTokenChoiceTopKRouter
 from torchtitan.models.common.moe.token_dispatcher import DeepEPTokenDispatcher, HybridEPTokenDispatcher
 from torchtitan.models.common.param_init import skip_param_init
-from torchtitan.models.deepseek_v3.flavors import make_deepseek_v3_router_config, make_mla_attention_config
+from torchtitan.models.deepseek_v3.flavors import (
+    _build_mtp_layers,
+    make_deepseek_v3_router_config,
+    make_mla_attention_config,
+)
 from torchtitan.models.deepseek_v3.model import DeepSeekV3Model, DeepSeekV3TransformerBlock
+from torchtitan.models.deepseek_v3.mtp import MTPLoss
 from torchtitan.models.llama3.model import Llama3Model, Llama3TransformerBlock
 from torchtitan.models.qwen3.model import Qwen3Model, Qwen3TransformerBlock
 from torchtitan.trainer import Trainer
@@ -38,7 +43,7 @@ Model, Block, RoPE = {
     "llama3": (Llama3Model, Llama3TransformerBlock, common.ComplexRoPE),
     "qwen3": (Qwen3Model, Qwen3TransformerBlock, common.CosSinRoPE),
     "deepseek_v3": (DeepSeekV3Model, DeepSeekV3TransformerBlock, common.ComplexRoPE),
-}[MODEL]
+}.get(MODEL, (None, None, None))
 
 
 def norm(width, placement=None):
@@ -107,7 +112,31 @@ def feed_forward(layer):
     )
 
 
-def model():
+def qwen35():
+    """From torchtitan's own builders, without the vision tower."""
+    from torchtitan.models.qwen3_5 import flavors
+
+    # Of a text, the three sections of the rotary frequencies all get the token's position.
+    pairs = constants.rotary_dim // 2
+    sections = [(pairs + 2 - axis) // 3 for axis in range(3)]
+    rope = flavors.MRoPE.Config(dim=2 * pairs, max_context_length=SEQ_LEN, mrope_section=sections, **constants.rope)
+    sizes = {"n_layers": shape.num_hidden_layers, "dim": DIM, "n_heads": shape.num_attention_heads, **constants.qwen35}
+    sizes |= {"n_kv_heads": shape.num_key_value_heads, "head_dim": shape.head_dim, "rotary_dim": 2 * pairs}
+    sizes |= {"rope": rope, "attn_backend": "varlen", "has_vision_encoder": False, **SP}
+    if shape.num_experts:
+        sizes |= {"num_experts": shape.num_experts, "top_k": shape.num_experts_per_tok, "enable_ep": layout.ep > 1}
+        widths = {"moe_hidden_dim": shape.moe_intermediate_size}
+        widths["shared_expert_hidden_dim"] = shape.shared_expert_intermediate_size
+        layers = flavors._build_qwen35_moe_layers(**sizes, **widths)
+        for experts in (layer.feed_forward for layer in layers if layout.routing == "balanced"):
+            experts.router = transform.convert_config_type(experts.router, RoundRobinTokenChoiceTopKRouter)
+    else:
+        layers = flavors._build_qwen35_layers(hidden_dim=shape.intermediate_size, **sizes)
+    last_norm = flavors._offset_norm(DIM, sharding_config=sharding.pre_lm_head_norm_sharding_config(**SP))
+    return flavors.Qwen35Model, {"layers": layers, "norm": last_norm, "vision_encoder": None}
+
+
+def usual_model():
     layers = [
         Block.Config(
             attention_norm=norm(DIM, sharding.norm_sharding_config(**SP)),
@@ -117,7 +146,16 @@ def model():
         )
         for layer in range(shape.num_hidden_layers)
     ]
-    config = Model.Config(
+    own = {"layers": layers, "norm": norm(DIM, sharding.pre_lm_head_norm_sharding_config(**SP))}
+    if shape.mtp_layers:
+        own["mtp_layers"] = _build_mtp_layers(layers[-1], dim=DIM, num_mtp_layers=shape.mtp_layers, **SP)
+    return Model, own
+
+
+def model():
+    kind, own = qwen35() if MODEL == "qwen3_5" else usual_model()
+    config = kind.Config(
+        **own,
         dim=DIM,
         vocab_size=shape.vocab_size,
         max_context_length=SEQ_LEN,
@@ -128,8 +166,6 @@ def model():
             param_init={"weight": skip_param_init} if shape.tie_word_embeddings else INIT,
             sharding_config=sharding.token_embedding_sharding_config(**SP),
         ),
-        layers=layers,
-        norm=norm(DIM, sharding.pre_lm_head_norm_sharding_config(**SP)),
         lm_head=common.Linear.Config(
             in_features=DIM,
             out_features=shape.vocab_size,
@@ -207,7 +243,7 @@ def updated(config, settings):
 def run():
     loader, optim = dict(SETTINGS["dataloader"]), dict(SETTINGS["optim"])
     adam = AdamW.Config(pattern=".*", **optim.pop("optimizer"))
-    loss = CrossEntropyLoss.Config(global_vocab_size=shape.vocab_size)
+    loss = (MTPLoss if shape.mtp_layers else CrossEntropyLoss).Config(global_vocab_size=shape.vocab_size)
     remat = {"selective": DefaultActivationRematConfig(), "full": FullActivationRematConfig()}
     remat |= {"full": FirstLayersRematConfig()} if layout.recompute_layers else {}
     packing = WholeSequences

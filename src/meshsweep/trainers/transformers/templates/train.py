@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from accelerate import DistributedType, PartialState
 from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.nn.parallel import DistributedDataParallel
 from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.pytorch_utils import Conv1D
 from transformers.trainer_utils import get_last_checkpoint
 
 
@@ -24,6 +26,9 @@ def read(name):
 
 
 JOB = read("job.json")
+WITHOUT_ADAPTERS = re.compile(
+    r"\.(gate|router|shared_expert_gate|indexer|compressor|o_a_proj)(\.|$)|vision|visual|audio"
+)
 
 
 def training_arguments():
@@ -58,14 +63,28 @@ def load_model(arguments, config, **source):
     return model
 
 
+def linear_modules(model):
+    """The whole names of the layers' projections that get adapters."""
+    names = []
+    for name, module in model.named_modules():
+        if not isinstance(module, (torch.nn.Linear, Conv1D)) or not re.search(r"\.\d+\.", name):
+            continue
+        parent = model.get_submodule(name.rpartition(".")[0])
+        is_mixer = re.search("Att|Mixer|Delta|Conv|Gate$", type(parent).__name__)
+        # Mamba's fused kernel reads the weight of its output projection directly.
+        is_unreachable = hasattr(parent, "D") and name.endswith("out_proj")
+        if not (WITHOUT_ADAPTERS.search(name) or is_unreachable) and (is_mixer or JOB["lora_targets"] == "all"):
+            names.append(name)
+    return names
+
+
 def with_adapters(model):
     if not Path("lora.json").exists():
         return model
     import peft
 
-    return peft.get_peft_model(
-        model, peft.LoraConfig(**read("lora.json")), autocast_adapter_dtype=JOB["master_weights"]
-    )
+    config = peft.LoraConfig(**{"target_modules": linear_modules(model)} | read("lora.json"))
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=JOB["master_weights"])
 
 
 def packed_data(arguments, tokenizer):
