@@ -5,14 +5,13 @@ from pathlib import Path
 
 import numpy as np
 import yaml
-from shared import FITTED_TRAINERS, published_runs, run, show, under
+from shared import FITTED_TRAINERS, RECIPES, published_runs, run, show, under
 
 from meshsweep.plan.optimum import fastest, kind_of
 from meshsweep.plan.space import Space, experiment_of
 from meshsweep.predict.prediction import predict
 from meshsweep.spec.layout import FREE_AXES
 
-RECIPES = ("Megatron-Bridge", "dgxc-benchmarking")
 QUESTIONS = {"llama-405B": (1024, 8192, 1536), "deepseek-v3": (2048, 4096, 15360)}
 
 
@@ -40,7 +39,8 @@ def fine_tuning():
 def ranks():
     """Of each workload's fastest published run, at its precision. The defaults were fitted on these tables."""
     cells = {}
-    for each in sorted(published_runs("dense", "moe"), key=lambda each: each.row.get("step_time_s") or np.inf):
+    runs = [each.described for each in published_runs("dense", "moe")]
+    for each in sorted(runs, key=lambda each: each.row.get("step_time_s") or np.inf):
         if each.row["status"] == "completed" and each.run.trainer in FITTED_TRAINERS:
             layout = each.run.layout
             cells.setdefault(
@@ -53,7 +53,7 @@ def ranks():
         space = Space(each.run, each.system, experiment, (*FREE_AXES, "grad_dtype"))
         ours = [rated for rated in fastest(space).ranking if rated.fits]
         # The tables leave out switches such as tp_overlap, so the layout gets the best of those.
-        switches = ("tp_overlap", "grad_dtype", "fused_loss", "compile", "dispatcher")
+        switches = ("tp_overlap", "grad_dtype", "fused_loss", "compile", "dispatcher", "cuda_graphs", "ep_overlap")
         tuned = fastest(Space(each.run, each.system, experiment, switches), [theirs]).ranking
         tuned = [rated for rated in tuned if kind_of(rated.run.layout) == kind_of(theirs)]
         time_s = tuned[0].step_time_s if tuned else predict([each.run], each.system, {}).step_time_s[0]

@@ -8,7 +8,7 @@ import fit_defaults
 import numpy as np
 from shared import FITTED_TRAINERS, published_runs, show
 
-from meshsweep.predict.calibration import MIN_RUNS, calibrate
+from meshsweep.predict.calibration import calibrate
 from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.prediction import predict_rows
 
@@ -25,13 +25,13 @@ def predicted(tested, fitted=(), unseen=None):
     """On one system."""
     with fit_defaults.using(defaults_without(unseen or tested[0].family)):
         evidence = Evidence.of((each.run, each.row) for each in fitted)
-        system = calibrate(tested[0].system, evidence) if evidence.distinct_runs >= MIN_RUNS else tested[0].system
+        system = calibrate(tested[0].system, evidence) if evidence.times_s else tested[0].system
         found = predict_rows([each.run for each in tested], system)
     return [each.row | own for each, own in zip(tested, found, strict=True)]
 
 
 def by_model(runs, is_fitted):
-    """Fitted on the system's other models, or on nothing. Where they have under five runs, nothing is fitted."""
+    """Fitted on the system's other models, or on nothing."""
     rows = []
     for system, family in dict.fromkeys((each.system.name, each.family) for each in runs):
         of_system = [each for each in runs if each.system.name == system]
@@ -40,8 +40,10 @@ def by_model(runs, is_fitted):
     return rows
 
 
-def on_defaults(table):
-    return [each.row | predict_rows([each.run], each.system)[0] for each in published_runs(table)]
+def on_unseen_defaults(table):
+    runs = published_runs(table)
+    with fit_defaults.using(fit_defaults.without_source(runs[0].source)):
+        return [each.row | predict_rows([each.run], each.system)[0] for each in runs]
 
 
 def by_share(runs, parts, unseen):
@@ -173,7 +175,7 @@ def a100():
 
 def fine_tuning():
     """The defaults saw none of these sites."""
-    rows = on_defaults("fms-fine-tuning")
+    rows = on_unseen_defaults("fms-fine-tuning")
     memory = ("peak_memory_gib", "predicted_memory_gib")
     at_least("fms: fits or not, right", right(rows), 0.93)
     at_most("fms: completed runs called out of memory", refused(rows), 0.03)
@@ -181,7 +183,7 @@ def fine_tuning():
     show("  without a fused loss", f"{np.median(errors([r for r in rows if not r['fused_loss']], *memory)):.2%}")
     at_most("fms: median error of the time", np.median(errors(rows)), 0.15)
     for table in ("prime-rl", "nvidia-lora"):
-        rows = on_defaults(table)
+        rows = on_unseen_defaults(table)
         at_most(f"{table}: completed runs called out of memory", refused(rows), 0.05)
         at_most(f"{table}: median error of the time", np.median(errors(rows)), 0.18)
 

@@ -1,12 +1,15 @@
 """What the benchmarks share: the real data, and how a result is shown."""
 
+import collections
 import contextlib
 import functools
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +25,21 @@ TABLE_SYSTEMS = {
     "selene-a100": "a100-80gb",
     "vtrain-a100-one-node": "a100-80gb",
 }
+RECIPES = ("Megatron-Bridge", "dgxc-benchmarking")
+_SAME_SOURCE = dict.fromkeys(
+    (*RECIPES, "Automodel", "Megatron-LM", "MoE-ModelZoo", "hybrids", "nvidia-lora"), "NVIDIA's recipes"
+) | {"simumax-b200": "SimuMax"}
+# Where two match for one axis, the later one wins.
+_NOTES = (
+    *((name, "dispatcher", name) for name in ("allgather", "alltoall", "deepep", "hybridep")),
+    ("cuda graph", "cuda_graphs", True),
+    (r"\bep (all-to-all )?overlap", "ep_overlap", True),
+    ("bf16 gradients", "grad_dtype", "bf16"),
+    ("bf16 adam moments", "optimizer", "adamw_bf16"),
+    ("recomputes mla_up_proj", "recompute_modules", "latent"),
+    (r"recomputes mla_up_proj\+mlp", "recompute_modules", "latent_and_mlp"),
+    (r"recomputes layernorm\+moe_act", "recompute_modules", "experts"),
+)
 
 
 def data(name):
@@ -51,8 +69,22 @@ class Published(NamedTuple):
     table: str
 
     @property
+    def source(self):
+        """Who ran it. NVIDIA's tables of recipes come from the same clusters, and SimuMax's from one node."""
+        named = self.row.get("published_in", self.table)
+        return _SAME_SOURCE.get(named, named)
+
+    @property
     def site(self):
         return f"{self.row.get('published_in', self.table)} on {self.system.name}"
+
+    @property
+    def described(self):
+        """With the axes that its table has no column for, where its notes give them."""
+        notes = self.row.get("notes", "").lower()
+        axes = {axis: value for pattern, axis, value in _NOTES if axis not in self.row and re.search(pattern, notes)}
+        layout = replace(self.run.layout, **axes)
+        return self._replace(run=self.run.with_layout(layout), row=self.row | axes)
 
     @property
     def family(self):
@@ -73,6 +105,13 @@ def published_runs(*names):
         for name in names
         for run, row in measured_runs(name)
     ]
+
+
+def grouped(runs, key):
+    groups = collections.defaultdict(list)
+    for each in runs:
+        groups[key(each)].append(each)
+    return groups
 
 
 def show(what, figure, target="", is_met=None):

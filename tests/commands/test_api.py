@@ -94,7 +94,7 @@ def test_load_compare_and_report(measured, tmp_path):
         (lambda runs: api.predict(runs.drop(columns="hidden_size"), system="b200"), "hidden_size is missing"),
         (lambda runs: api.predict(runs, system="h1000"), "h1000 is no preset"),
         (lambda runs: api.predict([1], system="b200"), "expected a DataFrame or a path"),
-        (lambda runs: api.calibrate(runs.head(2), system="h100-sxm"), "too few to fit"),
+        (lambda runs: api.calibrate(runs.assign(status="oom"), system="h100-sxm"), "no completed run"),
         (lambda runs: api.compare(runs, runs.assign(seq_len=8)), "share no measured run"),
         (lambda runs: api.report(runs.assign(status="done")), "line 2: status: done is unknown"),
     ],

@@ -103,8 +103,8 @@ def test_calibration_finds_a_slower_cluster_despite_outliers(tmp_path):
     )
     rows = predict_rows(runs[1::2], load_system(str(tmp_path / "fitted.yaml")))
     assert np.median(np.abs([row["predicted_step_time_s"] for row in rows] / true_s[1::2] - 1)) < 0.02
-    with pytest.raises(InputError, match="too few"):
-        calibrate(H100, Evidence([(runs[0], 1.0)]))
+    with pytest.raises(InputError, match="no completed run"):
+        calibrate(H100, Evidence([]))
 
 
 def test_the_network_bench_alone_calibrates_the_links():

@@ -167,8 +167,9 @@ def test_megatron_repeats_norms_only_in_a_model_with_experts():
     for run, is_repeated in ((dense, False), (run_of("deepseek-v3", recompute="selective"), True)):
         runs = as_arrays([run], H100)
         operations = runs.operations(False)
-        norm = next(each for parts in operations.values() for each in parts[0] if each.name == "norm")
-        assert bool(repeated_by_name(norm, runs, has_modules(runs, operations))) == is_repeated
+        part = next(iter(operations.values()))[0]
+        assert part[0].name == "norm"
+        assert bool(repeated_by_name(part, runs, has_modules(runs, operations))[0]) == is_repeated
 
 
 def test_a_window_fetches_only_the_keys_that_it_reaches():

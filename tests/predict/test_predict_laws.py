@@ -40,6 +40,9 @@ CHOICES = {
     "fp8": ("none", "none", "tensorwise", "blockwise"),
     "grad_dtype": ("", "bf16"),
     "dispatcher": ("", "alltoall", "allgather", "deepep"),
+    "cuda_graphs": (False, True),
+    "ep_overlap": (False, True),
+    "recompute_modules": ("", "latent", "experts", "mlp"),
 }
 HARDWARE = ("peak_tflops", "memory_bandwidth_gbs", "fast_link_gbs", "slow_link_gbs", "memory_gib")
 

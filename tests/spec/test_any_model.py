@@ -204,7 +204,18 @@ def test_a_row_that_contradicts_itself_says_so(columns, cause):
 
 @pytest.mark.slow
 def test_a_preset_is_answered_without_torch(project):
-    question = ["best", "qwen3.5-27B", "--gpus", "16", "--system", "h100-sxm", "--seq-len", "4096", "--global-batch-size", "64"]
+    question = [
+        "best",
+        "qwen3.5-27B",
+        "--gpus",
+        "16",
+        "--system",
+        "h100-sxm",
+        "--seq-len",
+        "4096",
+        "--global-batch-size",
+        "64",
+    ]
     imports = project.call(sys.executable, "-X", "importtime", "-m", "meshsweep", *question).stderr
     assert "with megatron" in imports and " torch\n" not in imports
 

@@ -66,7 +66,7 @@ def test_each_part_has_the_flops_and_keeps_the_bytes_that_torch_shows(attention)
         arrays = as_arrays([run])
         kind = next(kind for kind, block in kinds_of(run.shape).items() if block == named_blocks(run.shape)[name])
         for index, (part, (flops, kept_bytes)) in enumerate(zip(arrays.operations(True)[kind], real, strict=True)):
-            kept = sum(LayerMemory(arrays, True).kept_and_dropped(operation)[0] for operation in part)
+            kept = sum(elements for elements, _ in LayerMemory(arrays, True).kept_and_dropped(part))
             ratios = sum(operation.flops for operation in part) / flops, float(4 * kept / kept_bytes)
             if ratios != (pytest.approx(1), pytest.approx(1, abs=0.03)):
                 wrong[*case, index] = ratios

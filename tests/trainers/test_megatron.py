@@ -76,11 +76,20 @@ RECOMPUTED = {
         training_of("deepseek-tiny", options={"arguments": ["--recompute-modules", "moe"]}, **SELECTIVE),
         ["moe"],
     ),
+    "selective, the expansion": (
+        training_of("deepseek-tiny", recompute_modules="latent", **SELECTIVE),
+        ["mla_up_proj"],
+    ),
+    "selective, mlp in graphs": (
+        training_of("llama-tiny", recompute_modules="mlp", cuda_graphs=True, **SELECTIVE),
+        ["mlp"],
+    ),
     "selective, no grouped GEMM": (
         training_of("mixtral-tiny", options={"arguments": ["--no-moe-grouped-gemm"]}, **SELECTIVE),
         ["layernorm"],
     ),
 }
+OVERLAPPED = {"ep_overlap": True, "batch_accumulation_per_replica": 8}
 OWN_TOKENIZER = ["--tokenizer-type", "HuggingFaceTokenizer", "--tokenizer-model", "/own"]
 VALIDATED = {
     **{name: training_of(name, tp=2, dp=2, zero_stage=1) for name in SHAPES if name[-1] == "B" and "-3." not in name},
@@ -92,6 +101,16 @@ VALIDATED = {
     "moments in bf16": training_of("llama-tiny", dp=2, zero_stage=1, optimizer="adamw_bf16"),
     "Muon": training_of("mixtral-tiny", dp=2, tp=2, zero_stage=1, optimizer="muon"),
     "Muon without ZeRO": training_of("llama-tiny", dp=2, optimizer="muon"),
+    "graphs of experts": training_of("deepseek-tiny", dp=2, ep=2, cuda_graphs=True, options=RECIPE),
+    "graphs of a hybrid": training_of("nemotron-h-tiny", cuda_graphs=True),
+    "ncclep": training_of("qwen3-30B-A3B", dp=8, ep=8, dispatcher="ncclep", **OVERLAPPED),
+    "overlap with biases and graphs": training_of("gpt-oss-20B", dp=8, ep=8, cuda_graphs=True, **OVERLAPPED),
+    "deepseek-v3 as NVIDIA runs it": training_of(
+        "deepseek-v3",
+        shape={"mtp_layers": 1},
+        **{"dp": 64, "tp": 2, "pp": 8, "ep": 64, "virtual_stages": 4, "zero_stage": 1, "dispatcher": "deepep"},
+        **{"recompute_modules": "latent_and_mlp", "cuda_graphs": True, **SELECTIVE, **INTERLEAVED, **OVERLAPPED},
+    ),
     "own data": training_of("llama-tiny", options={"arguments": ["--data-path", "/own", *OWN_TOKENIZER]}),
     "own splits": training_of("llama-tiny", options={"arguments": ["--train-data-path", "/own"]}),
 }

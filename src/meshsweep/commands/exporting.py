@@ -19,6 +19,7 @@ from meshsweep.export.outlook import outlook_of
 from meshsweep.export.scripts import SUBMIT_COMMANDS, Scripts, job_file
 from meshsweep.results.tree import Tree
 from meshsweep.results.words import layout_words
+from meshsweep.spec.layout import MERGING_DISPATCHERS
 from meshsweep.spec.run import BUILT_IN_TRAINER, Row, Run
 from meshsweep.spec.secrets import refuse_secrets
 from meshsweep.spec.settings.cluster import Cluster, parse_minutes
@@ -114,7 +115,7 @@ def _notes_on(row: Row, given: Run, run: Run) -> list[str]:
         f"This run ended as {row.get('status')}.": row.get("status") in ("oom", "fail", "timeout"),
         f"This run is in doubt: {row.get('doubt')}": row.get("doubt"),
         f"The job needs the library of its dispatcher, {run.layout.dispatcher}, built for as many nodes as its experts "
-        "span.": run.layout.dispatcher in ("deepep", "hybridep"),
+        "span.": run.layout.dispatcher in MERGING_DISPATCHERS,
     }
     return [remark for remark, applies in remarks.items() if applies]
 

@@ -28,9 +28,11 @@ _SHORT_BEAM, _SHORT_ROUNDS, _NEAR_MISSES, _NEARLY_FITS = 6, 4, 300, 1.3
 _OVERFULL = 4
 # Of two layouts that are equally fast, the one with fewer settings wins.
 _SETTING_COST = 1e-4
+# These are predicted as fast as DeepEP. HybridEP needs a build of its own to span nodes, and NCCL EP the newest stack.
+_BUILD_EFFORT = {"hybridep": 1, "ncclep": 2}
 # A shortlist spreads over at least this many meshes, and tries this many micro-batches on each.
 _MESHES, _SIZES = 20, 5
-_DETAILS = ("attention", "fused_loss", "compile", "fp8", "grad_dtype", "dispatcher", "attention_kernel")
+_DETAILS = ("attention", "fused_loss", "compile", "fp8", "grad_dtype", "dispatcher", "attention_kernel", "cuda_graphs")
 _OFFLOADS = ((1, "optimizer"), (3, "optimizer"), (3, "all"))
 _SETTING_COSTS = tuple((axis.default, _SETTING_COST + axis.least_gain) for axis in AXES.values())
 # Of the layouts that are rated together, this many are tried with only some layers recomputed.
@@ -132,8 +134,7 @@ class _Walk:
         for number, (run, cost, time_s, share) in enumerate(figures, first):
             pairs = zip(vars(run.layout).values(), _SETTING_COSTS, strict=True)
             cost += sum(price for value, (default, price) in pairs if value != default)
-            # DeepEP is predicted as fast, and needs no build of its own to span nodes.
-            cost += _SETTING_COST * (run.layout.dispatcher == "hybridep")
+            cost += _SETTING_COST * _BUILD_EFFORT.get(run.layout.dispatcher, 0)
             rated.append(Rated(run, time_s, share))
             heapq.heappush(self.queue, (cost, number, rated[-1]))
         if tries_fewer_layers and self.space.chooses_recomputed_layers and (hopeful := _worth_recomputing(rated)):

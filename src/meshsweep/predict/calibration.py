@@ -13,13 +13,15 @@ from meshsweep.predict.fitting import fit_system
 from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.prediction import UNCALIBRATED_INTERVAL, evaluate, machine_for
 from meshsweep.predict.runs import Runs, as_arrays
-from meshsweep.predict.time_fit import fit_time
+from meshsweep.predict.time_fit import TimeFit, fit_time
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System, system_as_typed
 from meshsweep.spec.settings.tuning import Calibration
 
-MIN_RUNS = 5
+# With fewer runs a fit has no error on held-out ones, and keeps the interval of the defaults.
+RUNS_FOR_AN_ERROR = 5
+_NETWORK_ROWS = 5
 _FOLDS = 5
 _PLAUSIBLE_RATIOS = (0.1, 100)
 _RUNS_FOR_CORRECTION = 50
@@ -28,18 +30,24 @@ _WORTHWHILE_GAIN = 0.05
 
 
 def _errors(system: System, times_s: Sequence[tuple[Run, float]]) -> tuple[Runs, Values, Values]:
-    """The runs, log(measured / predicted) under the physical model, and its doubt."""
+    """The runs, log(measured / predicted) before any learned correction, and its doubt."""
     runs = [run for run, _ in times_s]
     arrays = as_arrays(runs, system)
     found = evaluate(arrays, machine_for(system, runs))
-    return arrays, np.log(np.array([time_s for _, time_s in times_s]) / found.step_time_s), found.doubt
+    own = np.nan_to_num(correction.model_offsets(system.calibration.models, runs))
+    return arrays, np.log(np.array([time_s for _, time_s in times_s]) / found.step_time_s) - own, found.doubt
+
+
+def _with_models(fit: TimeFit, runs: int) -> System:
+    models = [(*key, round(offset, 4)) for key, offset in (fit.offsets or {}).items()]
+    return fit.system.model_copy(update={"calibration": Calibration(runs=runs, models=models), "base": None})
 
 
 def _folds(evidence: Evidence) -> tuple[Values, bool]:
     """By model where there are enough of them, and whether that is so."""
     models: dict[object, int] = {}
     folds = np.array([models.setdefault(run.shape, len(models)) for run, _ in evidence.times_s]) % _FOLDS
-    is_by_model = len(folds) - np.bincount(folds).max() >= MIN_RUNS - 1
+    is_by_model = len(folds) - np.bincount(folds).max() >= RUNS_FOR_AN_ERROR - 1
     # A run's repeats are held out with it.
     places: dict[object, int] = {}
     by_run = np.array([places.setdefault(run.identity, len(places)) for run, _ in evidence.times_s]) % _FOLDS
@@ -52,7 +60,7 @@ def _held_out(system: System, evidence: Evidence, folds: Values) -> Values:
     for fold in np.unique(folds):
         seen = [pair for pair, run_fold in zip(evidence.times_s, folds, strict=True) if run_fold != fold]
         unseen = [pair for pair, run_fold in zip(evidence.times_s, folds, strict=True) if run_fold == fold]
-        fitted = fit_time(system, replace(evidence, times_s=seen)).system
+        fitted = _with_models(fit_time(system, replace(evidence, times_s=seen), by_model=True), len(seen))
         anchors = correction.learn(*_errors(fitted, seen)[:2])
         arrays, errors, doubts = _errors(fitted, unseen)
         found.append([errors, errors - correction.log_factor(anchors, arrays), doubts])
@@ -72,13 +80,13 @@ def check_scale(system: System, evidence: Evidence) -> None:
 
 def calibrate(system: System, evidence: Evidence) -> System:
     count = len(evidence.times_s)
-    has_enough = evidence.distinct_runs + len(evidence.trial_times_s) >= MIN_RUNS
-    if not has_enough and (count or len(evidence.network) < MIN_RUNS):
-        found = f"{evidence.distinct_runs} different completed runs with a step time"
-        raise InputError(f"{found} are too few to fit; measure at least {MIN_RUNS}")
-    whole = fit_system(system, evidence)
-    fitted = whole.system.model_copy(update={"base": None})
-    if evidence.distinct_runs < MIN_RUNS:
+    if not (count or evidence.trial_times_s or len(evidence.network) >= _NETWORK_ROWS):
+        raise InputError("there is no completed run with a step time to fit; measure at least one")
+    whole = fit_system(system, evidence, by_model=True)
+    if not count:
+        return whole.system.model_copy(update={"base": None})
+    fitted = _with_models(whole.time, count)
+    if evidence.distinct_runs < RUNS_FOR_AN_ERROR:
         return fitted
     folds, is_by_model = _folds(evidence)
     plain, corrected, doubts = _held_out(whole.memory.system, evidence, folds)
@@ -93,22 +101,26 @@ def calibrate(system: System, evidence: Evidence) -> System:
         median_error=round(float(np.median(np.abs(np.expm1(-errors)))), 4),
         interval=(round(min(float(low - margin), -0.01), 3), round(max(float(high + margin), 0.01), 3)),
         correction=correction.learn(*_errors(fitted, evidence.times_s)[:2]) if is_corrected else (),
+        models=fitted.calibration.models,
     )
     return fitted.model_copy(update={"calibration": calibration})
 
 
 def roughly_fitted(system: System, evidence: Evidence) -> System:
-    """From however few runs, and so without an error on held-out ones."""
-    calibration = Calibration(runs=len(evidence.times_s))
-    return fit_system(system, evidence).system.model_copy(update={"calibration": calibration, "base": None})
+    """Quickly, and so without an error on held-out runs."""
+    return _with_models(fit_system(system, evidence, by_model=True).time, len(evidence.times_s))
 
 
 def as_yaml(system: System) -> str:
     plain = system_as_typed(system)
     sections = {name: plain.pop(name) for name in ("tuning", "habits", "calibration") if name in plain}
     anchors = sections.get("calibration", {}).pop("correction", [])
+    models = sections.get("calibration", {}).pop("models", [])
     text = "# Written by meshsweep calibrate. config/README.md explains each key.\n"
     text += yaml.safe_dump(plain | sections, sort_keys=False)
+    if models:
+        text += "  models: # hidden size, heads, experts, the logarithm of a factor on the step time\n"
+        text += "".join(f"  - {list(row)}\n" for row in models)
     if anchors:
         text += "  correction: # hidden size, tp, tokens in a micro-batch, pp, dp x cp, weight\n"
         text += "".join(f"  - [{', '.join(f'{size:.0f}' for size in row[:-1])}, {row[-1]:.4f}]\n" for row in anchors)

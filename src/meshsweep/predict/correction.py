@@ -1,12 +1,14 @@
 """A learned factor on the physical model, for what it cannot know, such as the kernel that a size gets."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.models.operations import Values
+from meshsweep.spec.models.shape import Shape
+from meshsweep.spec.run import Run
 
 MAX_ANCHORS = 64
 # Hidden size, tp, tokens in a micro-batch, pp and replicas: the doublings over which a correction fades.
@@ -16,6 +18,24 @@ _LARGEST_LOG = 0.3
 
 # The five sizes, and a weight.
 Anchors = Sequence[Any]
+
+
+class ModelKey(NamedTuple):
+    """Models that agree in these run the same kernels, however many layers they have."""
+
+    hidden: int
+    heads: int
+    experts: int
+
+
+def model_key(shape: Shape) -> ModelKey:
+    return ModelKey(shape.hidden_size, shape.num_attention_heads, shape.num_experts)
+
+
+def model_offsets(models: Sequence[Any], runs: Sequence[Run]) -> Values:
+    """The logarithm of each run's factor in `calibration.models`, or NaN for a model that is not there."""
+    known = {ModelKey(*key): offset for *key, offset in models}
+    return np.array([known.get(model_key(run.shape), np.nan) for run in runs])
 
 
 def sizes_of(runs: Runs) -> Values:

@@ -41,6 +41,10 @@ def exchange_s(exchange: ExpertExchange, runs: Runs, machine: Machine) -> Values
     passed_on = np.maximum(merged, runs.is_gathering)
     fast_copies = copies(ep) * (near - 1) / ep * (1 + passed_on * (domains - 1))
     slow_copies = copies(domains) * (1 - 1 / domains)
-    bytes_s = np.maximum(fast_copies * within.link_seconds_per_byte, slow_copies * whole.link_seconds_per_byte)
+    efficiency = machine.tuning.all_to_all_efficiency
+    # A merging dispatcher sends large messages along one rail, and so reaches the network card's own rate.
+    on_rail = group(machine, ep, near, keeps_pace=True).link_seconds_per_byte
+    slow_s = merged * on_rail + (1 - merged) * whole.link_seconds_per_byte / efficiency
+    bytes_s = np.maximum(fast_copies * within.link_seconds_per_byte / efficiency, slow_copies * slow_s)
     shared_s = group(machine, runs.expert_tp, near_tp).pass_s(token_bytes * chosen * runs.expert_tp)
-    return whole.tree_latency_s + token_bytes * bytes_s / machine.tuning.all_to_all_efficiency + shared_s
+    return whole.tree_latency_s + token_bytes * bytes_s + shared_s

@@ -71,12 +71,13 @@ def list_operations(run: Run, system: System) -> list[Row]:
     has_time, rows = not missing_for_time(system, run.precision), []
     for kind, parts in runs.operations(machine.is_cpu).items():
         operations = [operation for part in parts for operation in part]
-        for operation, selected in zip(operations, times.selective_shares(operations), strict=True):
+        kept = [elements for part in parts for elements, _ in memory.kept_and_dropped(part)]
+        for operation, selected, elements in zip(operations, times.selective_shares(kind), kept, strict=True):
             figures = {
                 "gflops": operation.flops / 1e9,
                 "weights": runs.local_weights(operation.weights),
                 **({"weights": operation.parameters} if isinstance(operation, Adapter) else {}),
-                "kept_mib": memory.kept_and_dropped(operation)[0] * runs.dtype_bytes / MIB,
+                "kept_mib": elements * runs.dtype_bytes / MIB,
                 "recomputed_share": runs.is_full + runs.is_selective * selected,
             }
             for way, column in enumerate(("forward_ms", "backward_ms") if has_time else ()):

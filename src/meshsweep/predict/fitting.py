@@ -50,17 +50,17 @@ class SystemFit(NamedTuple):
         return self.memory.score + self.time.score
 
 
-def _fitted(system: System, evidence: Evidence, like: TimeFit | None = None) -> SystemFit:
+def _fitted(system: System, evidence: Evidence, by_model: bool, like: TimeFit | None = None) -> SystemFit:
     memory = fit_memory(system, evidence)
-    return SystemFit(memory, fit_time(memory.system, evidence, like=like))
+    return SystemFit(memory, fit_time(memory.system, evidence, like=like, by_model=by_model))
 
 
-def fit_system(system: System, evidence: Evidence) -> SystemFit:
-    best, runs = _fitted(system, evidence), [*evidence.that_fit, *evidence.out_of_memory]
+def fit_system(system: System, evidence: Evidence, by_model: bool = False) -> SystemFit:
+    best, runs = _fitted(system, evidence, by_model), [*evidence.that_fit, *evidence.out_of_memory]
     for trainer in sorted({run.trainer for run in runs}):
         least_score, start = best.score + _SPLIT_MARGINS[is_known(trainer)], system
         for split in _other_splits(start, trainer, runs):
             other = with_habits(start, trainer, stage_split=split)
-            if (found := _fitted(other, evidence, best.time)).score > least_score:
+            if (found := _fitted(other, evidence, by_model, best.time)).score > least_score:
                 best, least_score, system = found, found.score, other
     return best

@@ -21,8 +21,9 @@ UNKNOWN = Habits(
     selective_drops_activation=0.5,
     gradient_bytes=3.5,
     keeps_expert_outputs=0.5,
-    overlaps_zero0=0.6,
-    overlaps_zero1=0.6,
+    reduced_bytes=3,
+    overlaps_zero0=0.8,
+    overlaps_zero1=0.8,
     zero1_all_reduces=0.2,
     expands_segments=0.5,
 )

@@ -30,18 +30,20 @@ class LayerMemory:
         """The rows on the rank whose experts get most, over the mean."""
         return 1 + self._runs.habits.imbalance_memory * unevenness(self._runs)
 
-    def kept_and_dropped(self, operation: Operation) -> tuple[Values, Values]:
-        """The elements that it keeps, and those that selective recomputation makes again in the backward pass."""
+    def kept_and_dropped(self, part: list[Operation]) -> list[tuple[Values, Values]]:
+        """For each operation: the elements that it keeps, and those that selective recomputation makes again."""
+        shares = repeated_by_name(part, self._runs, self._has_modules) if self._is_any_selective else [0.0] * len(part)
+        return list(map(self._kept_and_dropped, part, shares))
+
+    def _kept_and_dropped(self, operation: Operation, repeated: Values) -> tuple[Values, Values]:
         runs, habits = self._runs, self._runs.habits
         kept, dropped = operation.kept, 0.0
         if runs.has_fp8 and is_present(operation.matmul_input):
             in_fp8 = runs.is_fp8 * habits.fp8_activations * (habits.fp8_experts if operation.is_routed else 1)
             kept = kept - in_fp8 * operation.matmul_input / 2
-        if self._is_any_selective and is_present(kept):
-            share = repeated_by_name(operation, runs, self._has_modules)
-            if is_present(share):
-                dropped = runs.is_selective * share * kept
-                kept = kept - dropped
+        if is_present(repeated) and is_present(kept):
+            dropped = runs.is_selective * repeated * kept
+            kept = kept - dropped
         kept = kept + operation.always_kept if is_present(operation.always_kept) else kept
         if self._is_plain_torch:
             kept = kept + self._copies(operation)
@@ -90,7 +92,7 @@ class LayerMemory:
         # The backward pass frees the later parts' tensors before it comes to an earlier part.
         for part in reversed(parts):
             own, dropped = (
-                sum(filter(is_present, column)) for column in zip(*map(self.kept_and_dropped, part), strict=True)
+                sum(filter(is_present, column)) for column in zip(*self.kept_and_dropped(part), strict=True)
             )
             needs = [self._working(each) for each in part if is_present(each.working)]
             working = functools.reduce(np.maximum, needs or [0.0])
@@ -102,5 +104,7 @@ class LayerMemory:
         # Under autocast, the stream between the layers is in fp32.
         freed = kept - stream * (1 + runs.is_autocast * (1 - runs.is_lora))
         deferred = self._deferred(operations, kept - dropped - runs.is_full * freed, stream)
+        # A graph copies its input into a buffer of its own, and lends its working memory to nothing outside its pool.
+        kept, peak = kept + runs.is_graphed * stream, peak * (1 + runs.is_graphed)
         counts = kept - dropped, stream + peak + dropped, deferred, freed
         return LayerBytes(*(count * (runs.dtype_bytes * habits.activation_scale) for count in counts))

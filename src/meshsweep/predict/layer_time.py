@@ -6,6 +6,7 @@ import numpy as np
 
 from meshsweep.predict.layer_memory import LayerMemory
 from meshsweep.predict.machine import Machine
+from meshsweep.predict.network import exposed
 from meshsweep.predict.operation_time import OperationTimes, Pair
 from meshsweep.predict.recomputation import checkpoint_by_operation, has_modules, repeated_by_name
 from meshsweep.predict.runs import Runs
@@ -15,6 +16,8 @@ from meshsweep.spec.models.operations import Matmul, Operation, Values, is_prese
 _LOGIT_BYTES, _FUSED_LOGIT_BYTES = 40, 16
 # The softmax, two maxima and the gradient read or write each logit this often, where they stay in the model's dtype.
 _LOGIT_PASSES = 7
+# What CUDA graphs leave of the host's work. Dispatch and the experts stay outside them, since their shapes vary.
+_GRAPHED_LAYER, _GRAPHED_EXPERTS = 0.25, 0.6
 
 
 class LayerTimes(OperationTimes):
@@ -35,6 +38,19 @@ class LayerTimes(OperationTimes):
         share = runs.is_tp_overlapped * runs.habits.tp_overlap_gain * (not self._machine.is_cpu)
         return forward - share * np.minimum(forward, matmul[0]), backward - share * np.minimum(backward, matmul[1])
 
+    def _exposed_dispatch_s(self, pairs: Mapping[str, Pair]) -> Values:
+        """What shows of the experts' transfers, in each pass."""
+        runs, sending_s = self._runs, pairs["expert_parallel"][0]
+        hidden_s = runs.habits.overlaps_dispatch * np.minimum(sending_s, sum(pairs["experts"]) / 2)
+        if not is_present(is_overlapped := runs.or_unsaid(runs.is_ep_overlapped)):
+            return sending_s - hidden_s
+        # One micro-batch's forward pass is paired with another's backward pass, except in a step's first and last.
+        # Compute that already hides the transfers of tp or cp hides no more.
+        free = {"experts": 1, "matmul": runs.tp == 1, "attention": runs.cp == 1}
+        busy_s = sum(sum(pairs[term]) * is_free for term, is_free in free.items() if term in pairs) / 2
+        share = is_overlapped * runs.habits.ep_overlap_gain * (1 - 1 / runs.micro_batches)
+        return sending_s - np.maximum(hidden_s, share * (sending_s - exposed(self._machine, sending_s, busy_s)))
+
     def _summa_s(self, operations: list[Operation], matmul: Pair) -> Pair:
         """SUMMA broadcasts each product's input along one axis and its weight along the other, panel by panel."""
         runs, multiplies = self._runs, [each for each in operations if isinstance(each, Matmul) and not each.is_routed]
@@ -44,20 +60,20 @@ class LayerTimes(OperationTimes):
         first_s = panels_s / np.maximum(16, np.maximum(runs.tp, runs.cp))
         return np.maximum(panels_s - matmul[0], first_s), np.maximum(2 * panels_s - matmul[1], 2 * first_s)
 
-    def selective_shares(self, operations: list[Operation]) -> list[Values]:
+    def selective_shares(self, kind: str) -> list[Values]:
         """How much of each of a layer's operations `recompute: selective` repeats."""
-        runs, modules = self._runs, has_modules(self._runs, self._operations)
-        shares = [repeated_by_name(operation, runs, modules) for operation in operations]
+        runs, modules, parts = self._runs, has_modules(self._runs, self._operations), self._operations[kind]
+        shares = [share for part in parts for share in repeated_by_name(part, runs, modules)]
         if not np.any(by_operation := runs.habits.selective_by_operation):
             return shares
-        others = checkpoint_by_operation(operations, runs)[0]
+        others = checkpoint_by_operation([operation for part in parts for operation in part], runs)[0]
         return [np.maximum(own, by_operation * other) for own, other in zip(shares, others, strict=True)]
 
-    def _selective_s(self, operations: list[Operation], times: list[dict[str, Pair]], exposed: Values) -> Values:
-        """The forward passes that are repeated. `exposed` is the share of tensor-parallel transfers that shows."""
-        shares = self.selective_shares(operations)
+    def _selective_s(self, kind: str, times: list[dict[str, Pair]], shown: Values) -> Values:
+        """The forward passes that are repeated. `shown` is the share of tensor-parallel transfers that shows."""
+        shares = self.selective_shares(kind)
         return sum(
-            share * forward * (exposed if term == "tensor_parallel" else 1)
+            share * forward * (shown if term == "tensor_parallel" else 1)
             for share, pairs in zip(shares, times, strict=True)
             if is_present(share)
             for term, (forward, _) in pairs.items()
@@ -66,9 +82,11 @@ class LayerTimes(OperationTimes):
 
     def _host_s(self, kind: str, device_s: Values) -> Values:
         runs, tuning, habits, block = self._runs, self._tuning, self._runs.habits, self._runs.layers[kind].block
-        host_us = tuning.host_layer_us * self.layer_fusion + block.has_experts * tuning.host_expert_us
         drift_us = (runs.pp > 1) * runs.tp * (tuning.pipelined_tp_us * habits.pipelined_tp_drift)
-        host_us = host_us + (runs.tp > 1) * (tuning.host_tp_us + drift_us)
+        host_us = tuning.host_layer_us * self.layer_fusion + (runs.tp > 1) * (tuning.host_tp_us + drift_us)
+        is_graphed = runs.or_unsaid(runs.is_graphed)
+        host_us = host_us * (1 - is_graphed * (1 - _GRAPHED_LAYER))
+        host_us = host_us + block.has_experts * tuning.host_expert_us * (1 - is_graphed * (1 - _GRAPHED_EXPERTS))
         # These figures are for a layer of two parts.
         host_s = host_us * (1 + self._recomputed / 3) * (len(block.parts) / 2e6 / habits.host_speed)
         # A GPU works while the host issues the next kernels, so the slower of the two sets the pace.
@@ -89,8 +107,7 @@ class LayerTimes(OperationTimes):
         else:
             pairs["tensor_parallel"] = self._exposed_tensor_s(sent, pairs["matmul"])
         if "expert_parallel" in pairs:
-            sending_s = pairs["expert_parallel"][0]
-            exposed_s = sending_s - habits.overlaps_dispatch * np.minimum(sending_s, sum(pairs["experts"]))
+            exposed_s = self._exposed_dispatch_s(pairs)
             pairs["expert_parallel"] = exposed_s, exposed_s
 
         terms = {name: forward + backward for name, (forward, backward) in pairs.items()}
@@ -101,8 +118,8 @@ class LayerTimes(OperationTimes):
         forward_s = sum(forward for forward, _ in pairs.values())
         terms["recompute"] = self._recomputed * forward_s
         if np.any(runs.is_selective):
-            exposed = pairs["tensor_parallel"][0] / np.maximum(sent[0], 1e-30)
-            terms["recompute"] = terms["recompute"] + runs.is_selective * self._selective_s(operations, times, exposed)
+            shown = pairs["tensor_parallel"][0] / np.maximum(sent[0], 1e-30)
+            terms["recompute"] = terms["recompute"] + runs.is_selective * self._selective_s(kind, times, shown)
         device_s = sum(terms.values())
         if is_present(runs.offloads_activations):
             terms["offload"] = self._offload_s(kind, forward_s, device_s - forward_s)

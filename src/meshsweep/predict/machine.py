@@ -12,6 +12,7 @@ from meshsweep.predict.defaults import ANY_GENERATION, fitted_defaults
 from meshsweep.spec.models.shape import DTYPE_BYTES, Dtype, Precision
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.tuning import Tuning
+from meshsweep.trainers.hardware import is_amd
 
 # Where a fit starts on a system that states no figures. A prediction uses them only once they have been fitted.
 _NOMINAL = {
@@ -45,12 +46,16 @@ def is_cpu(system: System) -> bool:
     return system.device == "cpu" or (system.device == "auto" and not has_figures)
 
 
+def generation_of(system: System) -> str:
+    return system.generation or ("cdna" if is_amd(system.gpu_model) else "")
+
+
 def tuning_of(system: System) -> Tuning:
-    given = system.tuning.model_dump(exclude_unset=True)
-    fitted = fitted_defaults().tuning
-    defaults = (
-        _CPU_TUNING if is_cpu(system) else fitted.get(ANY_GENERATION, {}) | fitted.get(system.generation or "", {})
-    )
+    given, fitted = system.tuning.model_dump(exclude_unset=True), fitted_defaults().tuning
+    defaults = _CPU_TUNING if is_cpu(system) else fitted[ANY_GENERATION] | fitted.get(generation_of(system), {})
+    if system.calibration.runs:
+        # A fit states every figure that it knew of. If it lacks these, its other figures already hold their effect.
+        defaults = defaults | {"transfer_doubt": 0, "straggler_share": 0}
     return Tuning(**defaults | given)
 
 

@@ -48,7 +48,8 @@ def _in_flight(runs: Runs) -> Values:
     behind = runs.pp - 1 - runs.rank
     looped = (runs.pp * (runs.virtual - 1) + (2 - runs.is_zero_bubble) * behind + 1) / runs.virtual
     # A zero-bubble schedule holds later ranks' activations on for the weights' gradients.
-    looped = looped + runs.is_zero_bubble * runs.rank / runs.virtual
+    # With `ep_overlap`, a rank runs one more forward pass ahead, to pair it with a backward pass.
+    looped = looped + (runs.is_zero_bubble * runs.rank + runs.is_ep_overlapped) / runs.virtual
     return np.where(
         runs.is_gpipe, runs.micro_batches, np.minimum(runs.micro_batches, np.where(runs.is_looped, looped, behind + 1))
     )

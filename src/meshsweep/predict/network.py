@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import scipy
 
 from meshsweep.predict.machine import Machine
 from meshsweep.predict.runs import Runs
@@ -33,12 +34,17 @@ def _usable_share(machine: Machine, near: Values) -> Values:
     return np.where(near > 1, np.clip(near - 1, 1, machine.fast_links) / machine.fast_links, 1)
 
 
-def group(machine: Machine, size: Values, near: Values) -> Group:
-    """`near` of its ranks share a fast domain. Their network cards all carry the ring out of that domain."""
+def group(machine: Machine, size: Values, near: Values, keeps_pace: bool = False) -> Group:
+    """`near` of its ranks share a fast domain. Their network cards all carry the ring out of that domain.
+
+    A ring moves at the pace of its slowest hop, in ever smaller pieces. Other transfers keep their pace however many
+    nodes they span, such as NCCL's trees, which it has only for all-reduce.
+    """
     tuning, domains = machine.tuning, size / near
     fast = machine.fast_bandwidth * tuning.fast_link_efficiency * _usable_share(machine, near)
     spans = domains > 1
-    slow = machine.slow_bandwidth * tuning.slow_link_efficiency * np.maximum(domains / 2, 1) ** -tuning.slow_link_decay
+    slow = machine.slow_bandwidth * tuning.slow_link_efficiency
+    slow = slow if keeps_pace else slow * np.maximum(domains / 2, 1) ** -tuning.slow_link_decay
     bandwidth = np.where(spans, np.minimum(fast, near * slow), fast)
     launch_us = (size > 1) * tuning.collective_us
     ring_us = launch_us + tuning.slow_latency_us * (domains - 1) + tuning.fast_latency_us * (size - domains)
@@ -49,6 +55,19 @@ def group(machine: Machine, size: Values, near: Values) -> Group:
         (size - 1) / size / bandwidth,
         1 / np.where(spans, np.minimum(fast, slow), fast),
     )
+
+
+def exposed(machine: Machine, transfer_s: Values, cover_s: Values) -> Values:
+    """The expected part of a transfer that outlasts the compute beside it, where its own time is log-normal.
+
+    So a transfer that only just hides on paper has a cost, and one with room to spare has none.
+    """
+    doubt = machine.tuning.transfer_doubt
+    if not np.any(doubt):
+        return np.maximum(transfer_s - cover_s, 0)
+    doubt = np.maximum(doubt, 1e-6)
+    lead = np.log(np.maximum(transfer_s, 1e-30) / np.maximum(cover_s, 1e-30)) / doubt
+    return transfer_s * scipy.special.ndtr(lead + doubt / 2) - cover_s * scipy.special.ndtr(lead - doubt / 2)
 
 
 def near_ranks(runs: Runs, machine: Machine) -> dict[str, Values]:

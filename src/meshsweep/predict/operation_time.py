@@ -7,7 +7,7 @@ import numpy as np
 
 from meshsweep.predict.experts import exchange_s, merged_share, unevenness
 from meshsweep.predict.machine import Machine
-from meshsweep.predict.network import group
+from meshsweep.predict.network import exposed, group
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.models.operations import (
     Adapter,
@@ -37,6 +37,10 @@ _ADAPTER_PASSES = (4, 6)
 _INT8_PASSES = 5
 # A scan's rate of FLOPs over that of attention.
 _SCAN_SHARE = 0.5
+# A GPU's fast kernels load rows of 16 bytes. Other widths get generic kernels, assumed to be this much slower.
+_ROW_BYTES, _UNALIGNED_SLOWDOWN = 16, 4
+# Flash attention has kernels for these steps of the head's size, and pads a head to the next.
+_HEAD_STEP = 32
 Pair = tuple[Values, Values]
 
 
@@ -88,6 +92,13 @@ class OperationTimes:
         is_fused = np.maximum(self._runs.is_compiled, self._runs.habits.fp8_activations)
         return self._runs.habits.fp8_cast_bytes * np.where(is_fused, 1, _EAGER_CASTS) * self.seconds_per_byte / 2
 
+    def _misalignment(self, *widths: Values) -> Values:
+        """A factor on the time of a multiply with these sides."""
+        if self._machine.is_cpu:
+            return 1.0
+        odd = sum(width * self._runs.dtype_bytes % _ROW_BYTES for width in widths)
+        return np.where(odd, _UNALIGNED_SLOWDOWN, 1.0) if np.any(odd) else 1.0
+
     def linear_s(
         self, rows: Values, inputs: Values, outputs: Values, is_trained: Values, speedup: Values = 1.0
     ) -> Pair:
@@ -119,6 +130,8 @@ class OperationTimes:
         if is_present(runs.frozen_bytes):
             cast_s = self._thawing_s(matmul, rows) + casts.get("elementwise", (0.0,))[0]
             casts = {"elementwise": (cast_s, cast_s)}
+        if not matmul.is_router:
+            speedup = speedup / self._misalignment(matmul.inputs, outputs)
         term = "experts" if matmul.is_routed or matmul.is_router else "matmul"
         forward_s, backward_s = self.linear_s(padded, matmul.inputs, outputs, matmul.is_trained, speedup)
         if is_present(matmul.passes_gradient - 1):
@@ -151,6 +164,8 @@ class OperationTimes:
         uses_flash2 = runs.habits.uses_flash2 * (1 - runs.has_kernel) + runs.is_flash2
         speed = runs.habits.attention_speed * (1 + uses_flash2 * (tuning.flash2_efficiency - 1))
         rate = self._machine.peak_flops * tuning.attention_efficiency * speed
+        if not self._machine.is_cpu:
+            rate = rate * kernel.head_dim / (np.ceil(kernel.head_dim / _HEAD_STEP) * _HEAD_STEP)
         flash = kernel.flops_per_key * (
             (keys + _ATTENTION_HALF_KEYS) * (1 - kernel.is_causal / 2) * kernel.effort / rate
         )
@@ -159,6 +174,7 @@ class OperationTimes:
         products = (
             kernel.flops_per_key * seq_len * self.seconds_per_flop * (1 + tuning.matmul_half_depth / kernel.head_dim)
         )
+        products = products * self._misalignment(kernel.head_dim)
         score_bytes = kernel.queries * seq_len * kernel.heads * runs.dtype_bytes
         score_s = score_bytes / (self._machine.memory_bandwidth * tuning.score_efficiency)
         return (
@@ -201,8 +217,8 @@ class OperationTimes:
         merge_s = blocks * _MERGE_PASSES * width_bytes * self.seconds_per_byte
         split = starts * kernel_s[0] + merge_s * query, starts * kernel_s[1] + merge_s * (query + 2 * key)
         return (
-            exchange_s + split[0] + np.maximum(ring_s - hidden * kernel_s[0], 0),
-            exchange_s + split[1] + np.maximum(back_s - hidden * kernel_s[1], 0),
+            exchange_s + split[0] + exposed(self._machine, ring_s, hidden * kernel_s[0]),
+            exchange_s + split[1] + exposed(self._machine, back_s, hidden * kernel_s[1]),
         )
 
     def _tensor_s(self, collectives: TensorCollectives) -> Pair:

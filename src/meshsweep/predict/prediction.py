@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from meshsweep.files import GIB
-from meshsweep.predict.correction import log_factor
+from meshsweep.predict.correction import log_factor, model_offsets
 from meshsweep.predict.figures import CHUNK
 from meshsweep.predict.machine import HOST_MEMORY_SHARE, Machine, is_cpu, missing_for_time
 from meshsweep.predict.memory import fit_chance, host_bytes, peak_bytes, used_bytes
 from meshsweep.predict.runs import Runs, as_arrays
-from meshsweep.predict.step_time import COMPUTE_TERMS, TERMS, step_terms
+from meshsweep.predict.step_time import COMPUTE_TERMS, TERMS, WORKING_TERMS, step_terms
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
@@ -21,8 +21,8 @@ from meshsweep.trainers import trainer_or_default
 _COMPUTE_DOUBT = 0.3
 # Without a fit, the ends of the interval in log units: for a known trainer's dense model on a known generation of GPU,
 # for anything else, and what they gain for each share of the step beyond the usual that goes to transfers and the host.
-_FAMILIAR_INTERVAL, _UNFAMILIAR_INTERVAL = (-0.16, 0.26), (-0.4, 0.4)
-UNCALIBRATED_INTERVAL = (-0.5, 1.6)
+_FAMILIAR_INTERVAL, _UNFAMILIAR_INTERVAL = (-0.25, 0.36), (-0.5, 0.55)
+UNCALIBRATED_INTERVAL = (-0.8, 1.6)
 _USUAL_WAITING = 0.25
 # What is left in doubt about a run's memory, in log units, once the peak of its tensors has been measured.
 _DOUBT_OF_OVERHEAD = 0.03
@@ -100,8 +100,10 @@ def predict(runs: Sequence[Run], system: System, measured: Mapping[str, Values])
     """With the system's learned correction, except where layers were measured."""
     arrays = as_arrays(runs, system)
     found = evaluate(arrays, machine_for(system, runs), measured)
-    if system.calibration.correction:
-        growth = np.expm1(log_factor(system.calibration.correction, arrays))
+    learned = system.calibration
+    if learned.correction or learned.models:
+        own = np.nan_to_num(model_offsets(learned.models, runs))
+        growth = np.expm1(own + (log_factor(learned.correction, arrays) if learned.correction else 0))
         found.terms_s["correction"] = found.step_time_s * growth * (found.terms_s["measured_layers"] == 0)
     return found
 
@@ -124,8 +126,8 @@ def why_unpredictable(run: Run) -> str:
 
 
 def _log_interval(runs: Sequence[Run], system: System, found: Prediction) -> tuple[Values, Values]:
-    """A fit's interval holds only for the trainers that it saw."""
-    waiting = found.doubt - _COMPUTE_DOUBT - found.terms_s["pipeline_bubble"] / found.step_time_s
+    """A fit's interval holds only for the trainers and the kinds of model that it saw."""
+    waiting = 1 - sum(found.terms_s[name] for name in WORKING_TERMS) / sum(found.terms_s[name] for name in TERMS)
     is_known_gpu = bool(system.generation) and not is_cpu(system)
     is_familiar = np.array(
         [
@@ -133,7 +135,11 @@ def _log_interval(runs: Sequence[Run], system: System, found: Prediction) -> tup
             for run in runs
         ]
     )
-    is_fitted = np.array([run.trainer in system.habits or not system.habits for run in runs])
+    # Dense runs say little of experts, and the other way round.
+    kinds = {experts > 0 for _, _, experts, _ in system.calibration.models} or {False, True}
+    is_fitted = np.array(
+        [(run.trainer in system.habits or not system.habits) and (run.shape.num_experts > 0) in kinds for run in runs]
+    )
 
     def end(side: int) -> Values:
         unfitted = np.where(is_familiar, _FAMILIAR_INTERVAL[side], _UNFAMILIAR_INTERVAL[side])

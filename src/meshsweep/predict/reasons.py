@@ -25,6 +25,7 @@ _SPENT_ON = {
     "pipeline_bubble": "the pipeline's bubble",
     "data_parallel": "data-parallel transfers",
     "offload": "offloading to the host",
+    "stragglers": "waiting for the slowest node",
     "crowding": "crowded memory or cores",
     "correction": "what calibration found beyond the model",
 }

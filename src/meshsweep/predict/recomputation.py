@@ -13,11 +13,14 @@ from meshsweep.spec.models.operations import (
     Operation,
     TensorCollectives,
     Values,
+    is_present,
 )
 
 _ACTIVATIONS = ("activation", "expert_activation")
 # Under the habit `selective_by_module`, a model repeats these in place of attention, and with experts its norms too.
-_MODULES = ("q_expansion", "kv_expansion", "rotary_expansion", "expert_activation")
+_LATENT = ("q_expansion", "kv_expansion", "rotary_expansion")
+_MODULES = (*_LATENT, "expert_activation")
+_MLP = ("up_proj", "activation", "down_proj", "tp_collectives")
 
 
 def has_modules(runs: Runs, operations: dict[str, list[list[Operation]]]) -> Values:
@@ -28,8 +31,25 @@ def has_modules(runs: Runs, operations: dict[str, list[list[Operation]]]) -> Val
     return found
 
 
-def repeated_by_name(operation: Operation, runs: Runs, has_modules: Values) -> Values:
-    """1 for an operation that runs twice and keeps nothing, under a trainer that recomputes certain ones."""
+def repeated_by_name(part: list[Operation], runs: Runs, has_modules: Values) -> list[Values]:
+    """1 for each operation of a part that runs twice and keeps nothing, under a trainer that recomputes by module."""
+    shares = [_by_default(operation, runs, has_modules) for operation in part]
+    is_named = np.minimum(runs.repeats_latent + runs.repeats_experts + runs.repeats_mlp, 1)
+    if not is_present(is_named):
+        return shares
+    names = {operation.name for operation in part}
+    named = dict.fromkeys(_LATENT, runs.repeats_latent) | dict.fromkeys(
+        ("expert_activation", "norm"), runs.repeats_experts
+    )
+    # A shared expert has the same operations, and is no `mlp`.
+    named |= dict.fromkeys(_MLP, runs.repeats_mlp) if "activation" in names and "router" not in names else {}
+    return [
+        np.where(is_named, each.makes_scores if isinstance(each, AttentionKernel) else named.get(each.name, 0), share)
+        for each, share in zip(part, shares, strict=True)
+    ]
+
+
+def _by_default(operation: Operation, runs: Runs, has_modules: Values) -> Values:
     habits = runs.habits
     if isinstance(operation, AttentionKernel):
         return np.maximum(operation.makes_scores, habits.selective_by_module * (1 - has_modules))

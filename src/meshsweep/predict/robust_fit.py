@@ -80,4 +80,12 @@ class RobustFit:
             left = np.abs(self.errors(start))
             typical = max(float(np.quantile(left, 0.4)), _LEAST_ERROR if len(left) >= _ENOUGH_RUNS else TYPICAL_ERROR)
             steps = self._descend(start, typical, typical, tolerance)
+        return self._scored(steps)
+
+    def solve_for_error(self, error: float) -> tuple[Values, float]:
+        """Where each run is taken to be off by about this much, and only a gross error is an outlier."""
+        with _blas().limit(limits=1):
+            return self._scored(self._descend(np.zeros(len(self.figures)), 3 * TYPICAL_ERROR, error, 5e-3))
+
+    def _scored(self, steps: Values) -> tuple[Values, float]:
         return steps, -self._loss(steps, self.errors(steps), TYPICAL_ERROR, TYPICAL_ERROR) / 2 / TYPICAL_ERROR**2

@@ -10,7 +10,7 @@ import numpy as np
 from meshsweep.predict.habits import habits_of
 from meshsweep.predict.layers import Layers, layer_arrays, pipeline_of, sliced, stacked
 from meshsweep.spec.habits import HABIT_TABLE, Habits
-from meshsweep.spec.layout import Layout
+from meshsweep.spec.layout import MERGING_DISPATCHERS, Layout
 from meshsweep.spec.models.block import Block
 from meshsweep.spec.models.blocks import block_counts
 from meshsweep.spec.models.counts import embedding_totals, head_totals
@@ -91,6 +91,12 @@ class Runs:
     adapts_all: Values
     frozen_bytes: Values  # 0 for the trainer's default
     document_len: Values
+    is_graphed: Values
+    is_ep_overlapped: Values
+    # With `recompute_modules`; otherwise all three are 0
+    repeats_latent: Values
+    repeats_experts: Values
+    repeats_mlp: Values
     rank: Values  # [ranks, runs]: the pipeline ranks of `layers.Pipeline`, of which the first is rank 0
     habits: Any
     # What only a study has: cp as SUMMA's second axis, and each axis's ranks within a fast domain
@@ -180,6 +186,10 @@ class Runs:
     def regathers(self) -> Values:
         """1 if the backward pass gathers a projection's input again."""
         return self.is_sequence_parallel * (1 - self.habits.keeps_gathered)
+
+    def or_unsaid(self, switch: Values) -> Values:
+        """The chance that a switch is on. A row with no dispatcher is not ours, and may leave out more."""
+        return np.maximum(switch, (1 - self.has_dispatcher) * (self.ep > 1) * self.habits.tunes_experts)
 
     @functools.cached_property
     def has_cp(self) -> bool:
@@ -344,7 +354,7 @@ def layout_quantities(layout: Layout, shape: Shape) -> dict[str, float]:
         "expert_shards": expert_shards,
         "is_natural": layout.routing == "natural",
         "has_dispatcher": layout.dispatcher != "",
-        "is_merging": layout.dispatcher in ("deepep", "hybridep"),
+        "is_merging": layout.dispatcher in MERGING_DISPATCHERS,
         "is_gathering": layout.dispatcher == "allgather",
         "is_fp8": layout.fp8 != "none",
         "is_fine_fp8": layout.fp8 not in ("none", "tensorwise"),
@@ -363,6 +373,11 @@ def layout_quantities(layout: Layout, shape: Shape) -> dict[str, float]:
         "adapts_all": layout.lora_targets == "all",
         "frozen_bytes": _FROZEN_BYTES.get(layout.frozen_bits, 0),
         "document_len": layout.document_len,
+        "is_graphed": layout.cuda_graphs,
+        "is_ep_overlapped": layout.ep_overlap and layout.batch_accumulation_per_replica > 1,
+        "repeats_latent": "latent" in layout.recompute_modules,
+        "repeats_experts": layout.recompute_modules == "experts",
+        "repeats_mlp": "mlp" in layout.recompute_modules,
     }
 
 

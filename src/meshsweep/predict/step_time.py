@@ -7,7 +7,7 @@ import numpy as np
 from meshsweep.predict.experts import near_expert_ranks
 from meshsweep.predict.layer_time import LayerTimes
 from meshsweep.predict.machine import Machine
-from meshsweep.predict.network import group, near_ranks
+from meshsweep.predict.network import exposed, group, near_ranks
 from meshsweep.predict.parameter_state import frozen_bytes
 from meshsweep.predict.pipelines import bubble_and_pace_s
 from meshsweep.predict.runs import Runs
@@ -31,10 +31,14 @@ TERMS = {
     "pipeline_bubble": "filling and draining the pipeline",
     "data_parallel": "reducing gradients and gathering weights, where nothing hides it",
     "offload": "moving state or activations to the host and back, and the host's update of the weights",
+    "stragglers": "waiting for the slowest of many nodes",
     "crowding": "the allocator's work in nearly full memory, or CPU ranks waiting for a core",
 }
 COMPUTE_TERMS = tuple(TERMS)[: list(TERMS).index("host")]
+# The terms that follow from the compute, and so are about as well known.
+WORKING_TERMS = (*COMPUTE_TERMS, "pipeline_bubble", "stragglers")
 _CROWDING_WIDTH = 0.02
+_USUAL_NODE = 8
 # Five steps of Newton and Schulz's iteration take about this many FLOPs for each weight and each of the matrix's rows.
 _MUON_FLOPS = 25
 
@@ -57,8 +61,10 @@ def _reduction_s(
         weight_bytes = weight_bytes + runs.is_lora * (runs.zero_stage == 3) * frozen_bytes
     latency_s, across_s = inner.tree_latency_s * messages, 0.0
     if np.any(shards < replicas):
-        outer = group(machine, replicas / shards, np.minimum(near_replicas / near_shards, replicas / shards))
-        across_s = 2 * outer.pass_s(gradient_bytes / shards)
+        outer = group(
+            machine, replicas / shards, np.minimum(near_replicas / near_shards, replicas / shards), keeps_pace=True
+        )
+        across_s = 2 * (outer.tree_latency_s * messages + outer.seconds_per_byte * gradient_bytes / shards)
     return (
         latency_s + gradient_bytes * inner.seconds_per_byte,
         latency_s + weight_bytes * inner.seconds_per_byte,
@@ -96,10 +102,19 @@ def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], b
     hiding_s = machine.tuning.overlap_efficiency * busy_s * rounds / 3
     repeats = 1 + (stage >= 2) * (runs.micro_batches - 1) * (1 - runs.is_kept_whole)
     cover_s = overlaps * hiding_s * (2 + is_zero3)
-    exposed_s = np.maximum(reduce_s - cover_s, reduce_s / (layers + 1)) * repeats
-    across_s = np.maximum(across_s - np.maximum(cover_s - reduce_s, 0), across_s / (layers + 1))
-    gather_s = np.maximum(gather_s - habits.overlaps_gather * hiding_s, gather_s / (layers + 1))
-    return exposed_s + ((stage == 1) | (stage == 2)) * gather_s + across_s
+
+    def shown_s(transfer_s: Values, beside_s: Values) -> Values:
+        """The last layer's message has nothing beside it."""
+        tail_s = transfer_s / (layers + 1)
+        return tail_s + exposed(machine, transfer_s - tail_s, np.maximum(beside_s - tail_s, 0))
+
+    each_s = last_s = shown_s(reduce_s, cover_s)
+    if is_present(across_s):
+        # The reduction between groups has its own stream, and the network too if each group stays in a fast domain.
+        together_s = (runs.shards <= near_replicas) * np.minimum(reduce_s, across_s) * layers / (layers + 1)
+        last_s = shown_s(reduce_s + across_s - together_s, cover_s)
+    gather_s = ((stage == 1) | (stage == 2)) * shown_s(gather_s, habits.overlaps_gather * hiding_s)
+    return each_s * (repeats - 1) + last_s + gather_s
 
 
 def _offloaded_state_s(runs: Runs, machine: Machine, updated: Values) -> Values:
@@ -174,6 +189,8 @@ def step_terms(
     terms["optimizer"] = updated * update_s * (1 - runs.offloads_optimizer) + tuning.step_overhead_ms / 1e3
     if is_present(runs.offloads_optimizer):
         terms["offload"] = terms["offload"] + _offloaded_state_s(runs, machine, updated)
+    doublings = np.log2(np.maximum(runs.gpus / _USUAL_NODE, 1))
+    terms["stragglers"] = sum(terms[name] for name in COMPUTE_TERMS) * tuning.straggler_share * doublings
     terms["crowding"] = sum(terms.values()) * crowding(runs, machine, used_bytes)
     return terms
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy
 
+from meshsweep.predict.correction import ModelKey, model_key
 from meshsweep.predict.evidence import RING_PASSES, Evidence
 from meshsweep.predict.figures import Adjustable, Figure, Model, habit_figures, with_figures
 from meshsweep.predict.machine import Machine, is_cpu, missing_for_time, tuning_of
@@ -16,7 +17,7 @@ from meshsweep.predict.network import group
 from meshsweep.predict.prediction import machine_for
 from meshsweep.predict.robust_fit import RobustFit
 from meshsweep.predict.runs import Runs, as_arrays
-from meshsweep.predict.step_time import COMPUTE_TERMS, step_terms
+from meshsweep.predict.step_time import COMPUTE_TERMS, WORKING_TERMS, step_terms
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.system import System
@@ -48,6 +49,8 @@ LEEWAY = {
     "fp8_efficiency": 0.15,
     "fine_fp8_efficiency": 0.15,
     "host_update_ns": 0.7,
+    "transfer_doubt": 0.5,
+    "straggler_share": 0.7,
     # These are held closer. Runs with experts also differ in kernels that no column describes, and would mislead them.
     "expert_efficiency": 0.1,
     "expert_half_rows": 0.4,
@@ -58,6 +61,11 @@ LEEWAY = {
 }
 _SHARES = ("matmul_efficiency", "attention_efficiency", "overlap_efficiency")
 _NETWORK_RUNS = 10
+# So few runs cannot show which is an outlier, or how much of an error is the run's own. This much is assumed.
+_FEW_RUNS, _OWN_ERROR = 4, 0.09
+# All runs of a model share the errors of its kernels, which say nothing of other models. This is how large those are,
+# in log units, for a dense model and for one with experts.
+_MODEL_LEEWAYS = (0.06, 0.15)
 _WAITING_POWER, _MANY_RUNS = 3, 20
 
 
@@ -65,6 +73,7 @@ class TimeFit(NamedTuple):
     system: System
     score: float = 0.0  # a log-likelihood
     steps: Mapping[Figure, float] | None = None
+    offsets: Mapping[ModelKey, float] | None = None  # log(measured / predicted) that is left to each model
 
 
 def _network_errors(rows: Sequence[Row], machine: Machine, node_gpus: Values) -> Values:
@@ -110,14 +119,17 @@ def _error_scales(runs: Runs, machine: Machine, log_times: Values) -> Values:
     Among few runs, though, it may be the only sign of a slow network.
     """
     terms = step_terms(runs, machine, 0.0)
-    busy = sum(terms[name] for name in (*COMPUTE_TERMS, "pipeline_bubble")) / np.exp(log_times)
+    busy = sum(terms[name] for name in WORKING_TERMS) / np.exp(log_times)
     return np.maximum(np.quantile(busy, 0.8) / busy, 1) ** (_WAITING_POWER * min(len(runs) / _MANY_RUNS, 1))
 
 
-def fit_time(system: System, evidence: Evidence, learns_habits: bool = True, like: TimeFit | None = None) -> TimeFit:
+def fit_time(
+    system: System, evidence: Evidence, learns_habits: bool = True, like: TimeFit | None = None, by_model: bool = False
+) -> TimeFit:
     """On the logarithm of the time. What the evidence says nothing about stays where it is.
 
-    `like` is a fit of nearly the same system to the same evidence, from which this one starts.
+    `like` is a fit of nearly the same system to the same evidence, from which this one starts. With `by_model`, each
+    model gets a factor of its own, so that the system's figures move only as far as the models agree.
     """
     timed, network = [*evidence.times_s, *evidence.trial_times_s], evidence.network
     runs = [run for run, _ in timed]
@@ -157,6 +169,20 @@ def fit_time(system: System, evidence: Evidence, learns_habits: bool = True, lik
         return np.vstack(of_runs + of_network)
 
     weights = np.repeat([1.0, min(1.0, _NETWORK_RUNS / max(len(network), 1)) ** 0.5], [len(runs), len(network)])
-    start = np.array([like.steps.get(each, 0.0) for each in figures]) if like and like.steps else None
-    steps, score = RobustFit(figures, errors, slopes, weights).solve(start)
-    return TimeFit(with_figures(system, figures, steps), score, dict(zip(figures, steps, strict=True)))
+    keys, count = [model_key(run.shape) for run in runs], len(figures)
+    own = {key: Figure(str(key), 1.0, _MODEL_LEEWAYS[key.experts > 0]) for key in keys if by_model}
+    shifts = np.zeros((len(weights), len(own)))
+    for column, (key, figure) in enumerate(own.items()):
+        shifts[: len(runs), column] = np.array([each == key for each in keys]) * figure.leeway / scales
+    moved = [*figures, *own.values()]
+    start = np.array([like.steps.get(each, 0.0) for each in moved]) if like and like.steps else None
+    fit = RobustFit(
+        moved,
+        lambda steps: errors(steps[:count]) + shifts @ steps[count:],
+        lambda steps: np.hstack([slopes(steps[:count]), shifts]),
+        weights,
+    )
+    is_few = by_model and is_described and len(runs) <= _FEW_RUNS and not network
+    steps, score = fit.solve_for_error(_OWN_ERROR) if is_few else fit.solve(start)
+    offsets = {key: float(step * own[key].leeway) for key, step in zip(own, steps[count:], strict=True)}
+    return TimeFit(with_figures(system, figures, steps[:count]), score, dict(zip(moved, steps, strict=True)), offsets)

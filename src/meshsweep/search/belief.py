@@ -15,10 +15,10 @@ from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.memory import fit_chance
 from meshsweep.predict.prediction import evaluate, machine_for
 from meshsweep.predict.runs import as_arrays
-from meshsweep.predict.step_time import COMPUTE_TERMS
+from meshsweep.predict.step_time import WORKING_TERMS
 from meshsweep.predict.time_fit import log_time_model, time_figures
 from meshsweep.spec.models.operations import Values
-from meshsweep.spec.run import Run
+from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.system import System
 
 # All in units of the logarithm of the step time.
@@ -32,15 +32,16 @@ _LEAST_MEMORY_DOUBT = 0.08
 # Errors grow by this factor in a run that only waits for transfers and the host.
 _WAITING_DOUBT = 8
 _COMPUTE_DOUBT = 0.15
-# Of each figure's leeway, and of the time that goes to data parallelism.
+# Of each figure's leeway, and of the time that goes to data parallelism. Our own trainer's transfers are known.
 _LEEWAY_SHARE = 0.5
-_ZERO_DOUBT = 1.0
+_ZERO_DOUBT, _OWN_ZERO_DOUBT = 1.0, 0.2
 # How far apart two layouts are that differ only in this.
 _SWITCHES = {
     **dict.fromkeys(("zero_stage", "is_full", "is_selective", "is_looped", "is_gpipe", "is_plain"), 1.0),
     **dict.fromkeys(("is_compiled", "is_fused_loss", "is_fp8", "is_fine_fp8", "is_merging", "is_gathering"), 1.0),
     **{"is_sequence_parallel": 0.5, "is_tp_overlapped": 0.7, "grad_dtype_bytes": 0.15},
     **dict.fromkeys(("offloads_optimizer", "offloads_weights", "offloads_activations", "has_kernel", "is_flash2"), 1.0),
+    **dict.fromkeys(("is_graphed", "is_ep_overlapped", "repeats_mlp"), 1.0),
 }
 _NUDGE = 0.1
 
@@ -99,14 +100,15 @@ class Belief:
         cell = np.array([self._cells.setdefault((run.workload, run.layout.gpus), len(self._cells)) for run in runs])
         # Whether a nearly full device is slowed is as doubtful as its memory.
         crowded = 0.0 if machine.is_cpu else -np.log1p(-found.terms_s["crowding"] / found.step_time_s) / 2
-        working = sum(found.terms_s[name] for name in (*COMPUTE_TERMS, "pipeline_bubble")) / found.step_time_s
+        working = sum(found.terms_s[name] for name in WORKING_TERMS) / found.step_time_s
         doubt = 1 + _WAITING_DOUBT * (1 - working)
         # No figure can make a run faster than its compute allows, whatever its slope here.
         sensitivity = slopes * (_LEEWAY_SHARE if self._is_described else 1.5)
         # Each stage of ZeRO is other code, whose transfers may be quicker or slower than the rest.
         stages = np.broadcast_to(arrays.zero_stage, len(runs))[:, None] == np.arange(4)
-        reducing = found.terms_s["data_parallel"] / found.step_time_s
-        sensitivity = np.hstack([sensitivity, _ZERO_DOUBT * reducing[:, None] * stages])
+        doubts = np.array([_OWN_ZERO_DOUBT if run.trainer == BUILT_IN_TRAINER else _ZERO_DOUBT for run in runs])
+        reducing = doubts * found.terms_s["data_parallel"] / found.step_time_s
+        sensitivity = np.hstack([sensitivity, reducing[:, None] * stages])
         most = (_COMPUTE_DOUBT if self._is_described else 1.0) - np.log(working) / 2
         sensitivity *= np.minimum(most / np.linalg.norm(sensitivity, axis=1), 1)[:, None]
         own_variance = (_UNIQUE * doubt) ** 2 + crowded**2

@@ -96,6 +96,7 @@ def _without_twins(runs: Sequence[Run], others: Iterable[Run], system: System) -
         if (
             layout.recompute == "selective"
             and layout.attention == "flash"
+            and not layout.recompute_modules
             and is_selective_idle(run.trainer, has_modules)
         ):
             return replace(layout, recompute="none")

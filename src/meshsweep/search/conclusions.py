@@ -5,7 +5,7 @@ from pathlib import Path
 
 from meshsweep.files import write_atomic
 from meshsweep.plan.longest import write_limits
-from meshsweep.predict.calibration import MIN_RUNS, as_yaml, calibrate, roughly_fitted
+from meshsweep.predict.calibration import as_yaml, calibrate
 from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.prediction import on_system, with_predictions
 from meshsweep.results.parity import write_parity
@@ -29,16 +29,9 @@ def evidence_of(
 
 
 def write_fitted_system(path: Path, config: Config, evidence: Evidence) -> System:
-    """With too few runs for a fit, the file holds the system as it was described, and says so."""
-    system, count = config.system, len(evidence.times_s)
-    remark = (
-        f"# Not calibrated: that takes {MIN_RUNS} different completed runs, and there are {evidence.distinct_runs}.\n"
-    )
-    if evidence.distinct_runs >= MIN_RUNS:
-        system, remark = calibrate(system, evidence), ""
-    elif count and any(experiment.search == "guided" for experiment in config.experiments.values()):
-        system = roughly_fitted(system, evidence)
-        remark += "# The tuning is the one by which the guided search left runs out.\n"
+    """Without a timed run, the file holds the system as it was described, and says so."""
+    system = calibrate(config.system, evidence) if evidence.times_s else config.system
+    remark = "" if evidence.times_s else "# Not calibrated: there is no completed run with a step time.\n"
     write_atomic(path, remark + as_yaml(system))
     return system
 

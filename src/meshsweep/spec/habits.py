@@ -134,6 +134,14 @@ class Habits:
         0, "has DeepSpeed's ZeRO 1, which keeps gradients once more: whole in bf16, or else a shard of them"
     )
     masks_sparse: float = _flag(0, "computes every pair under a mask, in sparse attention and without FlashAttention")
+    ep_overlap_gain: float = _share(
+        0.6, "The share of the experts' transfers that `ep_overlap` hides.", time_leeway=0.3
+    )
+    tunes_experts: float = _share(
+        0,
+        "Where a row with experts names no `dispatcher`: the chance that it has `cuda_graphs` and `ep_overlap` unsaid.",
+        time_leeway=1,
+    )
 
 
 HABIT_TABLE: dict[str, Habit] = {entry.name: entry.metadata["habit"] for entry in fields(Habits) if entry.metadata}

@@ -16,9 +16,12 @@ Recompute = Literal["none", "selective", "full"]
 Attention = Literal["flash", "plain"]
 Routing = Literal["balanced", "natural"]
 Fp8 = Literal["none", "tensorwise", "rowwise", "blockwise", "mxfp8"]
-# In these three, the empty text stands for the trainer's own default.
+# In these, the empty text stands for the trainer's own default.
 GradDtype = Literal["", "fp32", "bf16"]
-Dispatcher = Literal["", "alltoall", "allgather", "deepep", "hybridep"]
+Dispatcher = Literal["", "alltoall", "allgather", "deepep", "hybridep", "ncclep"]
+# These are libraries of their own. They send a token once to a GPU or a node, however many of its experts are there.
+MERGING_DISPATCHERS = ("deepep", "hybridep", "ncclep")
+RecomputedModules = Literal["", "latent", "experts", "mlp", "latent_and_mlp"]
 AttentionKernelName = Literal["", "fa2", "cudnn", "fa3"]
 Offload = Literal["none", "optimizer", "all", "activations"]
 Optimizer = Literal["adamw", "adamw_bf16", "adamw_8bit", "muon"]
@@ -206,6 +209,23 @@ class Layout:
         "documents",
         "The mean length of the documents in a sample, if attention stays within each. With 0, it spans the sample.",
         **_TRAINING,
+    )
+    cuda_graphs: bool = _axis(
+        False, "graphs", "Whether the host replays a layer's kernels as CUDA graphs.", least_gain=0.02
+    )
+    ep_overlap: bool = _axis(
+        False,
+        "epoverlap",
+        "Whether the experts' transfers overlap the compute of another micro-batch.",
+        is_idle=lambda layout: layout.ep == 1,
+        least_gain=0.02,
+    )
+    recompute_modules: RecomputedModules = _axis(
+        "",
+        "modules",
+        "What `selective` repeats: `latent` attention's expansion, the `experts`' activation with the norms, the `mlp` "
+        "of dense layers, or `latent_and_mlp`. By default, the trainer's choice.",
+        is_idle=lambda layout: layout.recompute != "selective",
     )
 
     @property

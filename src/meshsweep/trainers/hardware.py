@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 
+from meshsweep.spec.layout import MERGING_DISPATCHERS
 from meshsweep.spec.models.blocks import block_counts
 from meshsweep.spec.models.parts import DeltaNet, Mamba2, Part
 from meshsweep.spec.models.shape import Shape
@@ -69,10 +70,10 @@ def _under(dispatcher: str, reason: str, holds: Callable[[Run], object]) -> Rule
 
 
 def dispatcher_rules(system: System) -> list[Rule]:
-    """The limits of DeepEP and HybridEP."""
+    """The limits of DeepEP, HybridEP and NCCL EP."""
     node, is_nvidia = system.gpus_per_node or _DEEPEP_HOST, not is_amd(system.gpu_model)
     if system.fast_topology == "pcie":
-        return [_under(name, f"{name} needs NVLink", lambda run: False) for name in ("deepep", "hybridep")]
+        return [_under(name, f"{name} needs NVLink", lambda run: False) for name in MERGING_DISPATCHERS]
     is_ampere = system.generation == "ampere" or "A100" in system.gpu_model
 
     def near(run: Run) -> int:
@@ -104,5 +105,13 @@ def dispatcher_rules(system: System) -> list[Rule]:
             near(run) == _group(run) or (tokens(run) <= _HYBRIDEP_MOST_TOKENS and not is_ampere)
         ),
     }
-    tables: dict[str, Mapping[str, Callable[[Run], object]]] = {"deepep": deepep, "hybridep": hybridep}
+    ncclep = {
+        "ncclep runs only on NVIDIA's GPUs, from Hopper on": lambda run: is_nvidia and not is_ampere,
+        "ncclep is used only where its ranks share one NVLink domain": lambda run: near(run) == _group(run),
+    }
+    tables: dict[str, Mapping[str, Callable[[Run], object]]] = {
+        "deepep": deepep,
+        "hybridep": hybridep,
+        "ncclep": ncclep,
+    }
     return [_under(name, reason, holds) for name, table in tables.items() for reason, holds in table.items()]

@@ -80,6 +80,10 @@ class Tuning(Section):
     """What experts add to `host_layer_us`."""
     host_update_ns: Positive = 0.3
     """What a node's cores together take to update one offloaded weight."""
+    transfer_doubt: NotNegative = 0
+    """The standard deviation of the logarithm of a transfer's time. With it, one that only just hides has a cost."""
+    straggler_share: NotNegative = 0
+    """The share of the compute that is spent waiting for the slowest node, for each doubling of the GPUs beyond 8."""
 
 
 class Calibration(Section):
@@ -93,3 +97,5 @@ class Calibration(Section):
     """The 5% and 95% points of log(measured / predicted), over 0.3 plus the share of the step that is not compute."""
     correction: Sequence[tuple[Positive, Positive, Positive, Positive, Positive, float]] = ()
     """A learned factor on the step time. It is there only if it helped on models that it had not seen."""
+    models: Sequence[tuple[int, int, int, float]] = ()
+    """For each measured model: its hidden size, heads and experts, and the logarithm of a factor on its times."""

@@ -12,7 +12,7 @@ from pydantic import ValidationInfo, field_validator
 from meshsweep.logs.dialects import ANY_STEP
 from meshsweep.spec.habits import Habits
 from meshsweep.spec.job import Placement, Program, Training
-from meshsweep.spec.layout import Layout
+from meshsweep.spec.layout import MERGING_DISPATCHERS, Layout
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.rules import EVEN_KEY_VALUE_HEADS, LAYER_ON_EVERY_STAGE, Rule
@@ -29,7 +29,7 @@ from meshsweep.trainers.megatron import log
 from meshsweep.trainers.megatron.arguments import DATA_SOURCES, TOKENIZER, doubts_about, parsed, refuse_controlled
 from meshsweep.trainers.megatron.constants import constant_flags, start_variables, unbuildable
 from meshsweep.trainers.megatron.export import notes, real_arguments, real_flags
-from meshsweep.trainers.megatron.flags import FLEX_DISPATCHERS, Flags, as_words, layout_flags, recipe_flags, run_flags
+from meshsweep.trainers.megatron.flags import Flags, as_words, layout_flags, recipe_flags, run_flags
 from meshsweep.trainers.megatron.log import peak_reserved_gib
 from meshsweep.trainers.megatron.rules import RULES, collapsed, system_rules
 from meshsweep.trainers.megatron.stacks import HYBRID_SCRIPT, is_hybrid
@@ -45,6 +45,11 @@ _YIELDING_FLAGS = (
     *("moe-router-dtype", "moe-grouped-gemm", "initial-loss-scale", "manual-gc-interval", "recompute-modules"),
     "cross-entropy-fusion-impl",
 )
+_SHARED_WITH_AXES = {
+    "cuda_graphs": r"(enable-|external-)?cuda-graph(-impl|-modules|-scope)?",
+    "ep_overlap": r"overlap-moe-expert-parallel-comm|moe-shared-expert-overlap|overlap-dispatch-backward-.*",
+    "recompute_modules": "recompute-modules",
+}
 
 
 class MegatronOptions(Section):
@@ -70,6 +75,17 @@ class MegatronOptions(Section):
 def _options(given: dict[str, Any] | None) -> MegatronOptions:
     """They were checked when the config was read."""
     return MegatronOptions.model_validate(given, context=TRUSTED_PATHS)
+
+
+def _without_own_arguments(experiment: Experiment) -> list[Rule]:
+    """A user who sets one of these by an argument keeps it, so its axis must stay at the default."""
+    words = _options(experiment.trainer_options or {"script": ""}).arguments
+    named = {axis: each.name for each in parsed(words) for axis in [each.key_in(_SHARED_WITH_AXES)] if axis}
+
+    def rule(axis: str) -> Rule:
+        return Rule(f"{axis} cannot be set beside your --{named[axis]}", lambda run: not getattr(run.layout, axis))
+
+    return list(map(rule, named))
 
 
 def _flags(training: Training) -> Flags:
@@ -110,6 +126,12 @@ def _default_variables(layout: Layout, gpu_model: str, is_recipe: bool) -> dict[
     # Megatron insists on 1 here, so that a transfer starts before the kernel that hides it. Its FSDP refuses 1.
     if (layout.tp > 1 or layout.cp > 1) and layout.zero_stage < 2 and not is_blackwell:
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
+    if layout.ep_overlap:
+        # Two micro-batches' streams must run side by side.
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    if layout.cuda_graphs:
+        # With expandable segments, NCCL would register a graph's buffers and read outside them.
+        variables["NCCL_GRAPH_REGISTER"] = "0"
     if layout.tp_overlap and lacks_multicast(gpu_model):
         # Otherwise Transformer Engine raises. With it, the overlap's buffers are shared by CUDA IPC.
         variables["UB_SKIPMC"] = "1"
@@ -156,7 +178,7 @@ def _benchmark_lines(training: Training) -> list[Sequence[str]]:
 def _without_peers(training: Training) -> Training:
     """TP overlap and the flex dispatchers map their peers' memory, and only rank 0 indexes a user's data."""
     layout, options = training.run.layout, _options(training.options)
-    dispatcher = "" if layout.dispatcher in FLEX_DISPATCHERS else layout.dispatcher
+    dispatcher = "" if layout.dispatcher in MERGING_DISPATCHERS else layout.dispatcher
     dropped = DATA_SOURCES | {"data-cache-path", "split", "save", "load"}
     arguments = [
         word for argument in parsed(options.arguments) if argument.name not in dropped for word in argument.words
@@ -195,6 +217,7 @@ class Megatron(Trainer):
         memory_doubt=0.06,
         overlaps_hops=0.5,
         expands_segments=1,
+        tunes_experts=0.5,
     )
     has_published_runs = True
     starts_layouts_alike = False
@@ -202,6 +225,7 @@ class Megatron(Trainer):
     config_files = (SCRIPT_FILE,)
     axes = FIRST_AXES | {"tp_overlap", "grad_dtype", "ep", "expert_tp", "routing", "dispatcher", "fp8"}
     axes |= {"recompute_layers", "offload", "attention_kernel", "optimizer", "document_len"}
+    axes |= {"cuda_graphs", "ep_overlap", "recompute_modules"}
     llama_options = frozenset(_LLAMA_OPTIONS)
     waived_rules = (LAYER_ON_EVERY_STAGE, EVEN_KEY_VALUE_HEADS)
     logged_columns = (
@@ -211,6 +235,7 @@ class Megatron(Trainer):
         *("pp_schedule", "virtual_stages", "recompute", "attention", "fused_loss", "tp_overlap"),
         *("ep", "expert_tp", "routing", "fp8", "cp_mode", "grad_dtype"),
         *("recompute_layers", "offload", "optimizer", "attention_kernel"),
+        *("cuda_graphs", "ep_overlap", "recompute_modules"),
     )
     has_trials = True
     loads_weights = True
@@ -224,7 +249,7 @@ class Megatron(Trainer):
         return log.megatron_settings(lines)
 
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
-        return RULES
+        return (*RULES, *_without_own_arguments(experiment))
 
     def system_rules(self, experiment: Experiment, system: System) -> Sequence[Rule]:
         return system_rules(system, chooses_overlap=experiment.all_axes and False in experiment.given("tp_overlap"))
@@ -236,10 +261,12 @@ class Megatron(Trainer):
         return collapsed(run)
 
     def doubts(self, training: Training) -> Sequence[str]:
+        is_capture_timed = training.run.layout.cuda_graphs and training.warmup_steps < 2
+        doubts = ["Megatron captures its CUDA graphs in a timed step; give warmup_steps 2"] * is_capture_timed
         if not (training.options or {}).get("arguments"):
-            return ()
+            return doubts
         ours = {flag[2:]: values for flag, *values in as_words(run_flags(self.as_timed(training)))}
-        return doubts_about(_options(training.options).arguments, ours)
+        return doubts + doubts_about(_options(training.options).arguments, ours)
 
     def config_files_of(self, training: Training) -> Sequence[str]:
         timed = self.as_timed(training)

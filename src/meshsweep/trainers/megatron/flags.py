@@ -3,7 +3,10 @@
 from dataclasses import replace
 
 from meshsweep.spec.job import Training
+from meshsweep.spec.layout import MERGING_DISPATCHERS
+from meshsweep.spec.models.blocks import block_counts
 from meshsweep.spec.models.constants import CLAMPED_SWIGLU
+from meshsweep.spec.models.parts import FeedForward, Mamba2, Part
 from meshsweep.spec.models.stages import SPLITTERS
 from meshsweep.spec.run import Run
 from meshsweep.spec.tables.measurements import TRACE_FOLDER
@@ -14,7 +17,12 @@ from meshsweep.trainers.megatron.stacks import is_hybrid, plain_shape, stack_fla
 # True is a flag without a value, and False or None no flag.
 Flags = dict[str, object]
 
-FLEX_DISPATCHERS = ("deepep", "hybridep")
+MODULES = {
+    "latent": ("mla_up_proj",),
+    "experts": ("moe_act", "layernorm"),
+    "mlp": ("mlp",),
+    "latent_and_mlp": ("mla_up_proj", "mlp"),
+}
 # With one scale a tensor, gradients need the wider range of E5M2, which `hybrid` gives them.
 FP8_FORMATS = {"tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}
 # Transformer Engine's backend, and its version of FlashAttention.
@@ -69,7 +77,7 @@ def _expert_flags(run: Run) -> Flags:
     shape, layout, dense = run.shape, run.layout, run.shape.num_dense_layers
     if not shape.num_experts:
         return {}
-    is_flex = layout.dispatcher in FLEX_DISPATCHERS
+    is_flex = layout.dispatcher in MERGING_DISPATCHERS
     flags: Flags = {
         "moe-layer-freq": dense > 0 and f"([0]*{dense}+[1]*{shape.num_hidden_layers - dense})",
         "moe-router-score-function": shape.sigmoid_router and "sigmoid",
@@ -103,10 +111,39 @@ def _stages(run: Run) -> list[range]:
     return SPLITTERS["megatron"](run.shape, run.seq_len, run.layout.pp * run.layout.virtual_stages, 0)
 
 
+def usual_modules(has_latents: object, has_experts: object) -> tuple[str, ...]:
+    """Those that NVIDIA's recipes recompute."""
+    return MODULES["latent"] * bool(has_latents) + MODULES["experts"] * bool(has_experts)
+
+
 def _recomputed_modules(run: Run) -> tuple[str, ...] | None:
-    """The modules of NVIDIA's recipes. None leaves `core_attn`, which frees nothing under flash attention."""
-    modules = ("mla_up_proj",) * bool(run.shape.kv_lora_rank) + ("moe_act", "layernorm") * bool(run.shape.num_experts)
+    """None leaves `core_attn`, which frees nothing under flash attention."""
+    modules = MODULES.get(run.layout.recompute_modules) or usual_modules(run.shape.kv_lora_rank, run.shape.num_experts)
     return modules + ("core_attn",) * (run.layout.attention == "plain") if modules else None
+
+
+def has_part(run: Run, kind: type[Part]) -> bool:
+    return any(isinstance(part, kind) for block in block_counts(run.shape) for part in block.parts)
+
+
+def _graph_and_overlap_flags(run: Run) -> Flags:
+    layout, shape = run.layout, run.shape
+    # The experts' own shapes vary from step to step, so only what comes before their dispatch is captured.
+    # Megatron refuses to capture a dense feed-forward under `ep_overlap`, or in a hybrid with experts.
+    captured = {
+        "attn": True,
+        "mamba": has_part(run, Mamba2),
+        "mlp": has_part(run, FeedForward) and not (layout.ep_overlap or (is_hybrid(shape) and shape.num_experts)),
+        "moe_router": shape.num_experts,
+        "moe_preprocess": shape.num_experts,
+    }
+    has_bias = shape.qkv_bias or shape.mlp_bias
+    return {
+        "cuda-graph-impl": layout.cuda_graphs and "transformer_engine",
+        "cuda-graph-modules": layout.cuda_graphs and tuple(name for name, is_there in captured.items() if is_there),
+        "overlap-moe-expert-parallel-comm": layout.ep_overlap,
+        "delay-wgrad-compute": layout.ep_overlap and not (layout.cuda_graphs and has_bias),
+    }
 
 
 def _pipeline_flags(run: Run) -> Flags:
@@ -138,6 +175,7 @@ def _layout_flags(run: Run) -> Flags:
         "recompute-num-layers": is_full and (layout.recompute_layers or 1),
         "attention-backend": "unfused" if layout.attention == "plain" else backend,
         "flash-attention-version": version,
+        **_graph_and_overlap_flags(run),
         "dataloader-inter-document-masking": layout.document_len > 0,
         # Megatron's own fused kernel keeps as much as the unfused loss.
         "cross-entropy-fusion-impl": layout.fused_loss and "te",
@@ -197,6 +235,8 @@ def _training_flags(training: Training) -> Flags:
         "eval-iters": 0,
         "eval-interval": training.steps + 1,
         "log-interval": 1,
+        # The step after these captures the graphs, and must not be a timed one.
+        "cuda-graph-warmup-steps": training.run.layout.cuda_graphs and max(training.warmup_steps - 1, 1),
     }
     if training.profiled_steps:
         # The profiler warms up in one step and writes in another, and neither may be a timed one.

@@ -15,7 +15,7 @@ from meshsweep.logs.undescribed import (
 from meshsweep.spec.layout import Dispatcher
 from meshsweep.spec.run import Row
 from meshsweep.streams import line_blocks
-from meshsweep.trainers.megatron.flags import KERNELS
+from meshsweep.trainers.megatron.flags import KERNELS, MODULES, usual_modules
 from meshsweep.trainers.megatron.settings import logged_counts
 from meshsweep.trainers.megatron.stacks import SIZES, stack_from
 
@@ -201,6 +201,25 @@ def _grad_dtype(given: _Arguments, dtype: str) -> Row:
     return {"grad_dtype": "fp32"} if dtype == "fp16" and given.is_on("accumulate_allreduce_grads_in_fp32") else {}
 
 
+def _graphs_and_overlap(given: _Arguments) -> Row:
+    """A release that does not print an argument says nothing of it."""
+    flags = {
+        "cuda_graphs": ("enable_cuda_graph", "external_cuda_graph"),
+        "ep_overlap": ("overlap_moe_expert_parallel_comm",),
+    }
+    columns = {column: given.is_on(*names) for column, names in flags.items() if given.is_set(*names)}
+    if kind := given.get("cuda_graph_impl"):
+        columns["cuda_graphs"] = columns.get("cuda_graphs") or kind.lower() != "none"
+    return columns
+
+
+def _recomputed_modules(given: _Arguments) -> Row:
+    named = set(re.findall(r"\w+", given.get("recompute_modules", ""))) - {"core_attn"}
+    usual = usual_modules(given.is_on("multi_latent_attention"), given.count("num_experts"))
+    ours = next((ours for ours, theirs in MODULES.items() if set(theirs) == named != set(usual)), "")
+    return {"recompute_modules": ours} if ours else {}
+
+
 def _layout(given: _Arguments, row: Row) -> _Reading:
     recompute = "full" if given.is_on("checkpoint_activations") else given.get("recompute_granularity")
     stage_layers = row.get("num_hidden_layers", 0) // (row.get("pp", 1) * row.get("virtual_stages", 1))
@@ -225,6 +244,8 @@ def _layout(given: _Arguments, row: Row) -> _Reading:
         "attention": "flash" if is_fused else "plain",
         "fused_loss": given.is_on("cross_entropy_loss_fusion"),
         **_grad_dtype(given, row["dtype"]),
+        **_graphs_and_overlap(given),
+        **(_recomputed_modules(given) if recompute == "selective" else {}),
     }
     if zero_stage and "dp" in row and (groups := given.count("num_distributed_optimizer_instances") or 1) > 1:
         columns["zero_group_size"] = row["dp"] * row.get("cp", 1) // groups

@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-from meshsweep.spec.layout import Layout
+from meshsweep.spec.layout import MERGING_DISPATCHERS, Layout
 from meshsweep.spec.models.blocks import attention_of, stack_of
-from meshsweep.spec.models.parts import DeltaNet, Mamba2, SparseAttention
+from meshsweep.spec.models.parts import DeltaNet, FeedForward, Mamba2, SparseAttention
 from meshsweep.spec.rules import EVEN_SEQUENCE, EVEN_VOCABULARY, WHOLE_ROUNDS, Rule, only
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers.hardware import dispatcher_rules, lacks_multicast
-from meshsweep.trainers.megatron.flags import FLEX_DISPATCHERS, FP8_FORMATS
+from meshsweep.trainers.megatron.flags import FP8_FORMATS, MODULES, has_part, usual_modules
 from meshsweep.trainers.megatron.stacks import can_build, is_hybrid
 
 
@@ -63,6 +63,15 @@ def _is_aligned_for_fp8(run: Run) -> bool:
             outputs // (layout.tp if split == "outputs" else 1),
         ]
     return all(side % (32 if layout.fp8 == "mxfp8" else 16) == 0 for side in sides)
+
+
+def _has_recomputed_modules(run: Run) -> bool:
+    named, shape = run.layout.recompute_modules, run.shape
+    return not (
+        ("latent" in named and not shape.kv_lora_rank)
+        or (named == "experts" and not shape.num_experts)
+        or ("mlp" in named and (is_hybrid(shape) or not has_part(run, FeedForward)))
+    )
 
 
 _MODEL_RULES = (
@@ -127,7 +136,7 @@ _EXPERT_RULES = (
     Rule(
         "deepep and hybridep need bf16, and ep x expert_tp above 1",
         lambda run: (
-            run.layout.dispatcher not in FLEX_DISPATCHERS
+            run.layout.dispatcher not in MERGING_DISPATCHERS
             or (run.dtype == "bf16" and run.layout.ep * run.layout.expert_tp > 1)
         ),
     ),
@@ -170,7 +179,46 @@ _STATE_RULES = (
         lambda run: not run.layout.document_len or run.layout.attention == "flash",
     ),
 )
+_SPEED_RULES = (
+    Rule(
+        "megatron's cuda_graphs exclude full recomputation, offloading, FSDP and document_len",
+        lambda run: (
+            not run.layout.cuda_graphs
+            or not (
+                run.layout.recompute == "full"
+                or run.layout.offload != "none"
+                or run.layout.zero_stage > 1
+                or run.layout.document_len
+            )
+        ),
+    ),
+    Rule(
+        "megatron's ep_overlap needs several micro-batches, and in a pipeline the interleaved schedule",
+        lambda run: (
+            not run.layout.ep_overlap
+            or (run.layout.batch_accumulation_per_replica > 1 and (run.layout.pp == 1 or run.layout.virtual_stages > 1))
+        ),
+    ),
+    Rule(
+        "megatron's ep_overlap excludes hybrids, fp32, allgather, full recomputation, offloading, FSDP "
+        "and mtp_layers above 1",
+        lambda run: (
+            not run.layout.ep_overlap
+            or not (
+                is_hybrid(run.shape)
+                or run.dtype == "fp32"
+                or run.layout.dispatcher == "allgather"
+                or run.layout.recompute == "full"
+                or run.layout.offload != "none"
+                or run.layout.zero_stage > 1
+                or run.shape.mtp_layers > 1
+            )
+        ),
+    ),
+    Rule("recompute_modules names a module that this model lacks", _has_recomputed_modules),
+)
 RULES = (
+    *_SPEED_RULES,
     *_MODEL_RULES,
     *_STACK_RULES,
     *_STATE_RULES,
@@ -237,4 +285,6 @@ def collapsed(run: Run) -> Layout:
     # The row names the dispatcher, since an empty cell is predicted as an unknown one.
     if run.shape.num_experts and not layout.dispatcher:
         changes["dispatcher"] = "alltoall"
+    if MODULES.get(layout.recompute_modules) == usual_modules(run.shape.kv_lora_rank, run.shape.num_experts):
+        changes["recompute_modules"] = ""
     return replace(layout, **changes) if changes else layout

@@ -249,7 +249,8 @@ RULES_04 = (
         lambda run: not run.shape.num_experts or run.layout.ep >= run.layout.tp,
     ),
     Rule(
-        "torchtitan 0.4 needs dispatcher alltoall, deepep or hybridep", lambda run: run.layout.dispatcher != "allgather"
+        "torchtitan 0.4 needs dispatcher alltoall, deepep or hybridep",
+        lambda run: run.layout.dispatcher not in ("allgather", "ncclep"),
     ),
     only("torchtitan 0.4", "fp8", "none", "mxfp8"),
     Rule(
