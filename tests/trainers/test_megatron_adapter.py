@@ -250,3 +250,16 @@ def test_steps_have_both_peaks_of_memory(tmp_path):
     (tmp_path / "log").write_text(log + step.format(2))
     first, _ = MEGATRON.read_steps(tmp_path / "log", training_of("llama-tiny"))
     assert (first["peak_memory_gib"], first["reserved_gib"]) == (2, 4)
+
+
+def test_graphs_are_captured_before_the_first_timed_step():
+    training = training_of("llama-tiny", cuda_graphs=True)
+    assert ["--cuda-graph-warmup-steps", "2"] in flags_of(training)
+    assert not MEGATRON.doubts(training)
+    assert "timed step" in MEGATRON.doubts(replace(training, warmup_steps=1))[0]
+
+
+def test_a_user_s_own_graphs_keep_that_axis_at_its_default():
+    assert set(plan(tp=1, cuda_graphs="all").cuda_graphs) == {False, True}
+    own = SCRIPT | {"arguments": "--cuda-graph-impl local"}
+    assert set(plan(tp=1, cuda_graphs="all", trainer_options=own).cuda_graphs) == {False}

@@ -14,6 +14,8 @@ tuning: # the efficiencies and latencies that it states; its links do not slow d
   fast_latency_us: 2.5
   slow_latency_us: 5
   slow_link_decay: 0
+  transfer_doubt: 0
+  straggler_share: 0
   reserved_gib: 0
   fragmentation: 0
   crowding_slowdown: 1.0e-9

@@ -185,6 +185,8 @@ def _without_peers(training: Training) -> Training:
     ]
     # A fake peer sends uninitialized memory. A router that sees NaN sends every token to the same few experts.
     layout = replace(layout, tp_overlap=False, dispatcher=dispatcher, routing="balanced")
+    # Graphs and paired micro-batches are not known to work with fake collectives.
+    layout = replace(layout, cuda_graphs=False, ep_overlap=False)
     return replace(
         training,
         run=training.run.with_layout(layout),
