@@ -173,7 +173,7 @@ def a100():
     at_most("selene: mean error, each model left out (Calculon: 3.65%)", errors(rows).mean(), 0.0365)
 
 
-def fine_tuning():
+def other_sites():
     """The defaults saw none of these sites."""
     rows = on_unseen_defaults("fms-fine-tuning")
     memory = ("peak_memory_gib", "predicted_memory_gib")
@@ -182,14 +182,14 @@ def fine_tuning():
     at_most("fms: median error of the peak", np.median(errors(rows, *memory)), 0.07)
     show("  without a fused loss", f"{np.median(errors([r for r in rows if not r['fused_loss']], *memory)):.2%}")
     at_most("fms: median error of the time", np.median(errors(rows)), 0.15)
-    for table in ("prime-rl", "nvidia-lora"):
+    for table, limit in (("prime-rl", 0.18), ("nvidia-lora", 0.18), ("hybrids", 0.2)):
         rows = on_unseen_defaults(table)
         at_most(f"{table}: completed runs called out of memory", refused(rows), 0.05)
-        at_most(f"{table}: median error of the time", np.median(errors(rows)), 0.18)
+        at_most(f"{table}: median error of the time", np.median(errors(rows)), limit)
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (playbook, blind, foundry, dense, moe, simumax, a100, fine_tuning)}
+    parts = {part.__name__: part for part in (playbook, blind, foundry, dense, moe, simumax, a100, other_sites)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     for name in parser.parse_args().parts or parts:

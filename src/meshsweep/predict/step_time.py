@@ -189,7 +189,8 @@ def step_terms(
     terms["optimizer"] = updated * update_s * (1 - runs.offloads_optimizer) + tuning.step_overhead_ms / 1e3
     if is_present(runs.offloads_optimizer):
         terms["offload"] = terms["offload"] + _offloaded_state_s(runs, machine, updated)
-    doublings = np.log2(np.maximum(runs.gpus / _USUAL_NODE, 1))
+    # The busiest stage sets the pace, so only its GPUs can hold up the step.
+    doublings = np.log2(np.maximum(runs.gpus / runs.pp / _USUAL_NODE, 1))
     terms["stragglers"] = sum(terms[name] for name in COMPUTE_TERMS) * tuning.straggler_share * doublings
     terms["crowding"] = sum(terms.values()) * crowding(runs, machine, used_bytes)
     return terms

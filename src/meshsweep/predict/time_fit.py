@@ -65,7 +65,7 @@ _NETWORK_RUNS = 10
 _FEW_RUNS, _OWN_ERROR = 4, 0.09
 # All runs of a model share the errors of its kernels, which say nothing of other models. This is how large those are,
 # in log units, for a dense model and for one with experts.
-_MODEL_LEEWAYS = (0.06, 0.15)
+_MODEL_LEEWAYS = (0.03, 0.15)
 _WAITING_POWER, _MANY_RUNS = 3, 20
 
 

@@ -83,7 +83,7 @@ class Tuning(Section):
     transfer_doubt: NotNegative = 0
     """The standard deviation of the logarithm of a transfer's time. With it, one that only just hides has a cost."""
     straggler_share: NotNegative = 0
-    """The share of the compute that is spent waiting for the slowest node, for each doubling of the GPUs beyond 8."""
+    """The share of the compute that waits for the slowest node, for each doubling of a stage's GPUs beyond 8."""
 
 
 class Calibration(Section):
