@@ -4,7 +4,7 @@ import functools
 
 from meshsweep.plan.longest import size_of
 from meshsweep.spec.layout import AXES
-from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.blocks import parts_of
 from meshsweep.spec.models.parts import SparseAttention
 from meshsweep.spec.models.shape import LLAMA_OPTIONS, Shape
 from meshsweep.spec.rules import LAYER_ON_EVERY_STAGE, PART_RULES, Rule, only
@@ -24,7 +24,7 @@ def _has_heads_for_ulysses(run: Run) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _suits_flash_kernels(shape: Shape) -> bool:
-    parts = [part for block in block_counts(shape) for part in block.parts]
+    parts = parts_of(shape)
     return not any(getattr(part, "head_dim", 0) > 256 or isinstance(part, SparseAttention) for part in parts)
 
 

@@ -34,7 +34,7 @@ def _errors(system: System, times_s: Sequence[tuple[Run, float]]) -> tuple[Runs,
     runs = [run for run, _ in times_s]
     arrays = as_arrays(runs, system)
     found = evaluate(arrays, machine_for(system, runs))
-    own = np.nan_to_num(correction.model_offsets(system.calibration.models, runs))
+    own = correction.model_offsets(system.calibration.models, runs)
     return arrays, np.log(np.array([time_s for _, time_s in times_s]) / found.step_time_s) - own, found.doubt
 
 

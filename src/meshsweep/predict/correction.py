@@ -33,9 +33,9 @@ def model_key(shape: Shape) -> ModelKey:
 
 
 def model_offsets(models: Sequence[Any], runs: Sequence[Run]) -> Values:
-    """The logarithm of each run's factor in `calibration.models`, or NaN for a model that is not there."""
+    """The logarithm of each run's factor in `calibration.models`, or 0 for a model that is not there."""
     known = {ModelKey(*key): offset for *key, offset in models}
-    return np.array([known.get(model_key(run.shape), np.nan) for run in runs])
+    return np.array([known.get(model_key(run.shape), 0.0) for run in runs])
 
 
 def sizes_of(runs: Runs) -> Values:

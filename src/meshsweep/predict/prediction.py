@@ -102,7 +102,7 @@ def predict(runs: Sequence[Run], system: System, measured: Mapping[str, Values])
     found = evaluate(arrays, machine_for(system, runs), measured)
     learned = system.calibration
     if learned.correction or learned.models:
-        own = np.nan_to_num(model_offsets(learned.models, runs))
+        own = model_offsets(learned.models, runs)
         growth = np.expm1(own + (log_factor(learned.correction, arrays) if learned.correction else 0))
         found.terms_s["correction"] = found.step_time_s * growth * (found.terms_s["measured_layers"] == 0)
     return found

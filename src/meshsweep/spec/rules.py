@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.blocks import parts_of
 from meshsweep.spec.models.parts import PARTS, attention
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.run import Run
@@ -34,7 +34,7 @@ def first_broken(rules: Iterable[Rule], run: Run) -> str:
 def _divides(axis: str, reason: str) -> Rule:
     @functools.lru_cache(maxsize=4096)
     def common_size(shape: Shape) -> int:
-        parts = (part for block in block_counts(shape) for part in block.parts)
+        parts = parts_of(shape)
         return math.gcd(*(getattr(part, part.divisors[reason][1]) for part in parts if reason in part.divisors))
 
     return Rule(reason, lambda run: (degree := getattr(run.layout, axis)) == 1 or common_size(run.shape) % degree == 0)

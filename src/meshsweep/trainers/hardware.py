@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 
 from meshsweep.spec.layout import MERGING_DISPATCHERS
-from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.blocks import parts_of
 from meshsweep.spec.models.parts import DeltaNet, Mamba2, Part
 from meshsweep.spec.models.shape import Shape
 from meshsweep.spec.rules import Rule
@@ -34,7 +34,7 @@ def lacks_multicast(gpu_model: str) -> bool:
 def scan_modules(shapes: Iterable[Shape]) -> list[str]:
     """The packages with the GPU kernels of these models' scans."""
     kernels: dict[type[Part], tuple[str, ...]] = {Mamba2: ("mamba_ssm", "causal_conv1d"), DeltaNet: ("fla",)}
-    kinds = {type(part) for shape in shapes for block in block_counts(shape) for part in block.parts}
+    kinds = {type(part) for shape in shapes for part in parts_of(shape)}
     return sorted({name for kind in kinds for name in kernels.get(kind, ())})
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from meshsweep.spec.models.block import Block
 from meshsweep.spec.models.families import anatomy_of
+from meshsweep.spec.models.parts import Part
 from meshsweep.spec.models.parts.attention import Attention, CrossAttention
 from meshsweep.spec.models.parts.base import Projection
 from meshsweep.spec.models.parts.experts import Experts
@@ -106,7 +107,7 @@ def block_counts(shape: Shape) -> Counter[Block]:
 
 def dense_projections(shape: Shape) -> list[Projection]:
     """The projections that every token passes through, without the routers."""
-    parts = (part for block in block_counts(shape) for part in block.parts)
+    parts = parts_of(shape)
     dense = (part.shared if isinstance(part, Experts) else part for part in parts)
     return [each for part in dense for each in part.projections().values() if each.inputs * each.outputs]
 
@@ -124,3 +125,8 @@ def named_blocks(shape: Shape) -> dict[str, Block]:
         for block in others
     }
     return {"layer": first} | names | ({"decoder": _block(shape, is_decoder=True)} if shape.num_decoder_layers else {})
+
+
+def parts_of(shape: Shape) -> list[Part]:
+    """The parts of each distinct block."""
+    return [part for block in block_counts(shape) for part in block.parts]

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from meshsweep.spec.job import Training
 from meshsweep.spec.layout import MERGING_DISPATCHERS
-from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.blocks import parts_of
 from meshsweep.spec.models.constants import CLAMPED_SWIGLU
 from meshsweep.spec.models.parts import FeedForward, Mamba2, Part
 from meshsweep.spec.models.stages import SPLITTERS
@@ -123,7 +123,7 @@ def _recomputed_modules(run: Run) -> tuple[str, ...] | None:
 
 
 def has_part(run: Run, kind: type[Part]) -> bool:
-    return any(isinstance(part, kind) for block in block_counts(run.shape) for part in block.parts)
+    return any(isinstance(part, kind) for part in parts_of(run.shape))
 
 
 def _graph_and_overlap_flags(run: Run) -> Flags:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from meshsweep.spec.models.blocks import block_counts
+from meshsweep.spec.models.blocks import parts_of
 from meshsweep.spec.models.parts import CompressedAttention
 from meshsweep.spec.rules import Rule, only
 from meshsweep.spec.run import Run
@@ -25,7 +25,7 @@ def _is_quantized(run: Run) -> bool:
 
 
 def _has_sinks(run: Run) -> bool:
-    parts = (part for block in block_counts(run.shape) for part in block.parts)
+    parts = parts_of(run.shape)
     return any(getattr(part, "has_sinks", False) or isinstance(part, CompressedAttention) for part in parts)
 
 
