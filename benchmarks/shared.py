@@ -62,6 +62,12 @@ def measured_runs(name):
     return list(zip(runs_of(sheet), sheet.rows, strict=True))
 
 
+def _with_deepspeed(system):
+    from meshsweep.predict.habits import with_habits
+
+    return with_habits(system, "megatron", deepspeed_zero1=1)
+
+
 class Published(NamedTuple):
     run: object
     row: dict
@@ -80,11 +86,12 @@ class Published(NamedTuple):
 
     @property
     def described(self):
-        """With the axes that its table has no column for, where its notes give them."""
+        """With the axes and the fork that its table has no column for, where its notes give them."""
         notes = self.row.get("notes", "").lower()
         axes = {axis: value for pattern, axis, value in _NOTES if axis not in self.row and re.search(pattern, notes)}
         layout = replace(self.run.layout, **axes)
-        return self._replace(run=self.run.with_layout(layout), row=self.row | axes)
+        system = _with_deepspeed(self.system) if "megatron-deepspeed" in notes else self.system
+        return self._replace(run=self.run.with_layout(layout), row=self.row | axes, system=system)
 
     @property
     def family(self):

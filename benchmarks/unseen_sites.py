@@ -15,13 +15,16 @@ from shared import grouped, published_runs, show
 
 from meshsweep.predict.calibration import calibrate
 from meshsweep.predict.evidence import Evidence
-from meshsweep.predict.prediction import predict_rows
+from meshsweep.predict.prediction import gain_interval, predict_rows
+from meshsweep.spec.run import contest_of
 from meshsweep.spec.soundness import LIKELY_TO_FIT
 
 WITH_CELLS = ("internevo", "bloom", "playbook-h100")
 # A site with fewer timed runs has no median worth the name.
 LEAST_RUNS = 5
 MOST_FITTED = 40
+# A rival is close if its predicted time is within this of the first pick's, in log units.
+CLOSE = 0.25
 
 
 @functools.cache
@@ -77,7 +80,8 @@ def fitting():
 
 def cells(table):
     """The runs of one workload on one GPU count, where there is a choice."""
-    found = grouped(published_runs(table), lambda each: (each.run.model, each.run.layout.gpus)).values()
+    runs = [each.described for each in published_runs(table)]
+    found = grouped(runs, lambda each: (each.run.model, each.run.layout.gpus)).values()
     return [cell for cell in found if len(cell) > 1 and any(each.row["status"] == "completed" for each in cell)]
 
 
@@ -105,6 +109,37 @@ def first_picks():
         )
     at_least("the first pick over the best, on average", np.mean(shares), 0.97)
     show("first picks that ran out of memory", f"{shares.count(0)} of {len(shares)}", "none", 0 not in shares)
+
+
+def contests():
+    """For each site, the logarithms of the predicted and the measured times in each contest, from the first pick on."""
+    for runs in sites().values():
+        pairs = zip(runs, predicted(runs), strict=True)
+        timed = [(each.run, row) for each, row in pairs if row.get("step_time_s") and row.get("predicted_step_time_s")]
+        found = grouped(timed, lambda pair: contest_of(pair[0])).values()
+        times = [sorted((row["predicted_step_time_s"], row["step_time_s"]) for _, row in each) for each in found]
+        if times := [np.log(each).T for each in times if len(each) > 1]:
+            yield times
+
+
+def gains():
+    """How far a predicted lead is real, and what a layout loses for having been picked as the fastest."""
+    flattered, inside = [], []
+    for site in contests():
+        leads, real = np.concatenate([times[:, 1:] - times[:, :1] for times in site], axis=1)
+        low, high = gain_interval(np.exp(leads))
+        inside.append(np.mean((low <= np.exp(real)) & (np.exp(real) <= high)))
+        close = [times[:, times[0] < times[0, 0] + CLOSE] for times in site]
+        if own := [(m - p)[0] - np.median((m - p)[1:]) for p, m in close if len(p) > 1]:
+            flattered.append(np.mean(own))
+    doubt = np.std(flattered, ddof=1) / np.sqrt(len(flattered))
+    show(
+        f"the first pick's error beyond its close rivals', {len(flattered)} sites",
+        f"{np.mean(flattered):+.1%}",
+        f"+-{doubt:.1%}",
+    )
+    at_least(f"gains inside their interval, the mean over {len(inside)} sites", np.mean(inside), 0.85)
+    show("  at the worst site", f"{min(inside):.0%}")
 
 
 def searches():
@@ -156,7 +191,7 @@ def calibrations():
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (step_times, fitting, first_picks, searches, calibrations)}
+    parts = {part.__name__: part for part in (step_times, fitting, first_picks, gains, searches, calibrations)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"of {', '.join(parts)}; by default all")
     for name in parser.parse_args().parts or parts:

@@ -9,6 +9,7 @@ from test_predict import H100, run_of, terms
 
 from meshsweep.predict.calibration import as_yaml, calibrate
 from meshsweep.predict.evidence import Evidence
+from meshsweep.predict.habits import with_habits
 from meshsweep.predict.machine import Machine, tuning_of
 from meshsweep.predict.network import exposed
 from meshsweep.predict.prediction import predict, predict_rows
@@ -109,3 +110,19 @@ def test_a_system_that_was_fitted_without_stragglers_gets_none():
     assert terms(run, load_system(stored))["stragglers"] > 0
     del stored["tuning"]["straggler_share"]
     assert terms(run, load_system(stored))["stragglers"] == 0
+
+
+def test_a_pipeline_in_a_mesh_hops_over_one_link_however_long_it_is():
+    def hops_s(pp, topology):
+        system = load_system({"base": "mi300x", "fast_topology": topology, "tuning": {"pipeline_hop_us": 1e-6}})
+        return predict([run_of(pp=pp)], system, {}).terms_s["pipeline_transfer"][0]
+
+    assert hops_s(8, "mesh") == pytest.approx(hops_s(2, "mesh"))
+    assert hops_s(8, "mesh") == pytest.approx(7 * hops_s(8, "switch"), rel=1e-3)
+
+
+@pytest.mark.parametrize(("dtype", "gradient_bytes"), [("bf16", 6), ("fp16", 2)])
+def test_deepspeed_keeps_four_more_bytes_a_weight_in_bf16(dtype, gradient_bytes):
+    run = replace(run_of(trainer="megatron", dp=8, zero_stage=1), dtype=dtype)
+    found = predict([run], with_habits(H100, "megatron", deepspeed_zero1=1), {})
+    assert found.memory_bytes["gradients"][0] == pytest.approx(gradient_bytes * run.to_row()["parameters"], rel=0.02)

@@ -9,13 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshsweep.predict.habits import given_habits, habits_of, is_known
+from meshsweep.predict.habits import given_habits, habits_of, is_known, with_habits
 from meshsweep.predict.machine import Machine, tuning_of
 from meshsweep.predict.runs import Runs
 from meshsweep.spec.habits import HABIT_TABLE, Habits
 from meshsweep.spec.models.operations import Values
 from meshsweep.spec.run import BUILT_IN_TRAINER, Run
-from meshsweep.spec.settings.habits import TrainerHabits
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.tuning import Tuning
 
@@ -59,11 +58,6 @@ def habit_figures(system: System, trainers: Sequence[str], of_memory: bool) -> l
                 start = getattr(habits, name)
                 figures.append(Figure(name, start, leeway, habit.is_factor, habit.low, habit.high, trainer))
     return figures
-
-
-def with_habits(system: System, trainer: str, **habits: object) -> System:
-    section = TrainerHabits(**given_habits(trainer, system) | habits)
-    return system.model_copy(update={"habits": system.habits | {trainer: section}})
 
 
 def with_figures(system: System, figures: Sequence[Figure], steps: Values) -> System:

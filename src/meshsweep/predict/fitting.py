@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from meshsweep.predict.evidence import Evidence
-from meshsweep.predict.figures import with_habits
-from meshsweep.predict.habits import given_habits, habits_of, is_known
+from meshsweep.predict.habits import given_habits, habits_of, is_known, with_habits
 from meshsweep.predict.memory_fit import MemoryFit, fit_memory
 from meshsweep.predict.time_fit import TimeFit, fit_time
 from meshsweep.spec.models.stages import SPLITTERS, StageSplit

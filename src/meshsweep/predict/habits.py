@@ -7,6 +7,7 @@ from meshsweep.predict.defaults import fitted_defaults
 from meshsweep.predict.machine import is_cpu
 from meshsweep.spec.habits import Habits
 from meshsweep.spec.models.stages import SPLITTERS
+from meshsweep.spec.settings.habits import TrainerHabits
 from meshsweep.spec.settings.system import System
 from meshsweep.trainers import trainer_or_default
 
@@ -53,3 +54,8 @@ def habits_of(trainer: str, system: System | None = None) -> Habits:
 def given_habits(trainer: str, system: System) -> dict[str, Any]:
     section: Any = system.habits.get(trainer)
     return section.model_dump(exclude_none=True) if section else {}
+
+
+def with_habits(system: System, trainer: str, **habits: object) -> System:
+    section = TrainerHabits(**given_habits(trainer, system) | habits)
+    return system.model_copy(update={"habits": system.habits | {trainer: section}})

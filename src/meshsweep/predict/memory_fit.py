@@ -9,7 +9,8 @@ import numpy as np
 from meshsweep.files import GIB
 from meshsweep.predict.censored import Posterior, posterior
 from meshsweep.predict.evidence import Evidence
-from meshsweep.predict.figures import Adjustable, Figure, habit_figures, with_figures, with_habits
+from meshsweep.predict.figures import Adjustable, Figure, habit_figures, with_figures
+from meshsweep.predict.habits import with_habits
 from meshsweep.predict.machine import Machine, is_cpu, tuning_of
 from meshsweep.predict.memory import fit_chance, peak_bytes, used_bytes
 from meshsweep.predict.prediction import machine_for

@@ -20,7 +20,7 @@ class Group:
     latency_s: Values
     tree_latency_s: Values  # NCCL turns to trees where a large group's ring would be slow to start
     seconds_per_byte: Values  # of the whole message
-    link_seconds_per_byte: Values  # between two ranks, while all the others send too
+    link_seconds_per_byte: Values  # from one rank to all the others, while they send too
 
     def pass_s(self, size_bytes: Values) -> Values:
         return self.latency_s + size_bytes * self.seconds_per_byte
@@ -55,6 +55,12 @@ def group(machine: Machine, size: Values, near: Values, keeps_pace: bool = False
         (size - 1) / size / bandwidth,
         1 / np.where(spans, np.minimum(fast, slow), fast),
     )
+
+
+def hop_seconds_per_byte(machine: Machine, size: Values, near: Values) -> Values:
+    """From one rank of a group to the next. In a mesh that is a single link, however many the group has."""
+    alone = 1 / (machine.fast_bandwidth * machine.tuning.fast_link_efficiency / machine.fast_links)
+    return np.maximum(group(machine, size, near).link_seconds_per_byte, (near > 1) * alone)
 
 
 def exposed(machine: Machine, transfer_s: Values, cover_s: Values) -> Values:

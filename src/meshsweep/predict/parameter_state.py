@@ -52,7 +52,9 @@ def parameter_state(runs: Runs, machine: Machine) -> ParameterState:
     whole_gradient = runs.gradient_bytes * np.maximum(1 - is_sharded, runs.is_kept_whole) + size * halves
     gradient, optimizer, away = runs.gradient_bytes * is_sharded, _optimizer_bytes(runs), runs.offloads_optimizer
     if np.any(is_deepspeed := habits.deepspeed_zero1 * (stage == 1)):
-        whole_gradient = whole_gradient + is_deepspeed * (size < 4) * size
+        # Its bf16 optimizer sums in fp32 beside the model's own gradients. In fp16, those are all that it keeps.
+        beside = np.where(runs.is_fp16, size - runs.gradient_bytes, size)
+        whole_gradient = whole_gradient + is_deepspeed * (size < 4) * beside
         gradient = gradient + is_deepspeed * (size == 4) * size
     if not np.any(away):
         return ParameterState(Copies(weight_bytes), Copies(whole_gradient, gradient), Copies(sharded=optimizer))

@@ -26,6 +26,8 @@ UNCALIBRATED_INTERVAL = (-0.8, 1.6)
 _USUAL_WAITING = 0.25
 # What is left in doubt about a run's memory, in log units, once the peak of its tensors has been measured.
 _DOUBT_OF_OVERHEAD = 0.03
+# In log units, from the contests of the published runs.
+_GAIN_DOUBT, _GAIN_DOUBT_OF_LEAD = 0.12, 0.5
 _PROCESS_GIB = 4
 _MAX_LAYERS = 100_000
 
@@ -148,6 +150,12 @@ def _log_interval(runs: Sequence[Run], system: System, found: Prediction) -> tup
         return np.where(is_fitted, fitted[side] * found.doubt, unfitted) if fitted else unfitted
 
     return end(0), end(1)
+
+
+def gain_interval(ratio: Values) -> tuple[Values, Values]:
+    """The 90% interval of a predicted ratio of two layouts' speeds at one site, where most of their error cancels."""
+    doubt = _GAIN_DOUBT + _GAIN_DOUBT_OF_LEAD * np.abs(np.log(ratio))
+    return ratio * np.exp(-doubt), ratio * np.exp(doubt)
 
 
 def as_trained(run: Run) -> Run:

@@ -46,6 +46,7 @@ class Runs:
     seq: Values
     decoder_seq: Values
     dtype_bytes: Values
+    is_fp16: Values
     # The layout
     dp: Values
     tp: Values
@@ -322,6 +323,7 @@ def _model_quantities(shape: Shape, seq_len: int, decoder_seq_len: int, dtype: D
         "seq": seq_len,
         "decoder_seq": decoder_seq_len,
         "dtype_bytes": DTYPE_BYTES[dtype],
+        "is_fp16": dtype == "fp16",
     }
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from meshsweep.predict.experts import near_expert_ranks
 from meshsweep.predict.layer_time import LayerTimes
 from meshsweep.predict.machine import Machine
-from meshsweep.predict.network import exposed, group, near_ranks
+from meshsweep.predict.network import exposed, group, hop_seconds_per_byte, near_ranks
 from meshsweep.predict.parameter_state import frozen_bytes
 from meshsweep.predict.pipelines import bubble_and_pace_s
 from meshsweep.predict.runs import Runs
@@ -144,13 +144,11 @@ def step_terms(
             layer_terms |= {name: np.where(is_known, 0, layer_s) for name, layer_s in layer_terms.items()}
             layer_terms["measured_layers"] = np.where(is_known, given, 0)
 
-    stages = group(machine, runs.pp, near["pp"])
+    per_byte_s = hop_seconds_per_byte(machine, runs.pp, near["pp"])
     parts = np.where(runs.habits.scatters_hops, runs.tp, runs.stream_parts)
     stream_bytes = (runs.tokens + runs.samples * runs.decoder_seq) * runs.hidden * runs.dtype_bytes / parts
     stream_bytes = stream_bytes * runs.streams
-    hop_s = (
-        (runs.pp > 1) * 2 * runs.virtual * (tuning.pipeline_hop_us * 1e-6 + stream_bytes * stages.link_seconds_per_byte)
-    )
+    hop_s = (runs.pp > 1) * 2 * runs.virtual * (tuning.pipeline_hop_us * 1e-6 + stream_bytes * per_byte_s)
     hop_s = hop_s * (1 - runs.is_looped * runs.habits.overlaps_hops)
     ends_s = runs.is_first * ends["embedding"] + runs.is_last * ends["head"]
     rank_s, all_ranks_s = ends_s, ends["embedding"] + ends["head"] + runs.pp * hop_s
@@ -177,9 +175,7 @@ def step_terms(
     tie_bytes = (
         runs.is_tied * (runs.pp > 1) * (1 - runs.is_lora) * runs.head.split / runs.weight_parts * runs.reduced_bytes
     )
-    terms["data_parallel"] = (
-        _data_parallel_s(runs, machine, near, pace_s - hop_s) + tie_bytes * stages.link_seconds_per_byte
-    )
+    terms["data_parallel"] = _data_parallel_s(runs, machine, near, pace_s - hop_s) + tie_bytes * per_byte_s
     updated = runs.rank_shard.max(0)
     update_s = (measured or {}).get("optimizer", np.nan)
     update_s = np.where(np.isnan(update_s), runs.habits.optimizer_bytes * times.seconds_per_byte, update_s)

@@ -131,7 +131,7 @@ class Habits:
     freezes_master: float = _flag(0, "keeps frozen weights in fp32 where it has master weights")
     overlaps_offload: float = _share(0.9, "How far offloaded activations move behind the layers' compute.")
     deepspeed_zero1: float = _flag(
-        0, "has DeepSpeed's ZeRO 1, which keeps gradients once more: whole in bf16, or else a shard of them"
+        0, "has DeepSpeed's ZeRO 1, which sums bf16 gradients in a whole fp32 copy, and keeps fp16 ones as they are"
     )
     masks_sparse: float = _flag(0, "computes every pair under a mask, in sparse attention and without FlashAttention")
     ep_overlap_gain: float = _share(
