@@ -19,7 +19,8 @@ from meshsweep.commands import comparing, predicting
 from meshsweep.commands.planning import Plan
 from meshsweep.commands.systems import AnySystem, as_system
 from meshsweep.errors import InputError, InputWarning
-from meshsweep.files import refuse_to_overwrite
+from meshsweep.files import refuse_to_overwrite, write_atomic
+from meshsweep.importing.jobs import Supplied
 from meshsweep.importing.sources import import_rows, is_run_table, raise_it
 from meshsweep.predict.prediction import with_predictions
 from meshsweep.results.comparison import COMPARISON_COLUMNS
@@ -40,7 +41,7 @@ from meshsweep.table.spreadsheet import known_names
 if TYPE_CHECKING:
     from meshsweep.commands.exporting import Export
 
-__all__ = ["best", "calibrate", "compare", "export", "load", "plan", "predict", "report", "suggest"]
+__all__ = ["advise", "best", "calibrate", "compare", "export", "load", "plan", "predict", "report", "suggest"]
 
 AnyPath = str | os.PathLike[str]
 Table = pd.DataFrame | AnyPath
@@ -136,22 +137,66 @@ def best(
     train_tokens: Size | None = None,
     min_fit_chance: float = LIKELY_TO_FIT,
     lora_rank: int | None = None,
+    deadline_days: float | None = None,
+    budget: float | None = None,
 ) -> pd.DataFrame:
     """The `n` fastest layouts that are likely to fit, for each system, GPU count, sequence length and batch.
 
-    A system may also be a results folder. `axes` narrows axes, as a config would. `attrs["why"]` explains each answer.
+    A system may also be a results folder or a run table. `axes` narrows axes, as a config would. `attrs["why"]`
+    explains each answer, and `attrs["remarks"]` names the cheapest that meets the deadline and the budget.
     """
     from meshsweep.commands import answering
     from meshsweep.commands.question import Question, Site
+    from meshsweep.search.purchase import Goal
 
     sites = [Site.of(given, {}) for given in _as_list(system)]
     named = model if isinstance(model, Mapping) else os.fspath(model)
     sizes = seq_len, global_batch_tokens, global_batch_size
     axes = {**(axes or {}), **({"lora_rank": lora_rank} if lora_rank else {})}
-    question = Question(named, _as_list(gpus), sites, *sizes, trainer, fp8, axes, train_tokens, min_fit_chance)
+    goal = Goal(deadline_days, budget)
+    question = Question(named, _as_list(gpus), sites, *sizes, trainer, fp8, axes, train_tokens, min_fit_chance, goal)
     answers = answering.answer(question, _warn)
-    frame = to_frame(*answering.table_of(answers, n))
+    frame = to_frame(*answering.table_of(answers, n, goal))
     frame.attrs["why"] = [" ".join(each.reasons(n)) for each in answers]
+    frame.attrs["remarks"] = answering.remarks(answers, goal)
+    return frame
+
+
+def advise(
+    job: AnyPath | Sequence[AnyPath],
+    *,
+    system: AnySystem,
+    gpus: Size | None = None,
+    model: AnyPath | Mapping[str, Any] | None = None,
+    variables: Mapping[str, Any] | None = None,
+    columns: Mapping[str, Any] | None = None,
+    n: int = 3,
+    patch: AnyPath | None = None,
+) -> pd.DataFrame:
+    """The job as the row of `rank` 0, and then up to `n` faster layouts with their `speed_ratio` and `changes`.
+
+    `job` is a launch script or a config, or a list with its log and traces too. `attrs["why"]` has the verdict, and
+    `attrs["steps"]` each change with its gain. `patch` is a file for the diff that gives the job the first layout.
+    """
+    from meshsweep.advice.patch import diff
+    from meshsweep.commands.advising import Consultation
+    from meshsweep.commands.question import Site
+    from meshsweep.report import advice_text
+
+    named = model if model is None or isinstance(model, Mapping) else os.fspath(model)
+    paths, supplied = [*map(Path, _as_list(job))], Supplied.of(gpus, named, variables or {}, columns or {})
+    with _as_input_error():
+        found = Consultation.of(paths, Site.of(system, {}), supplied, n, _warn)
+        if patch:
+            refuse_to_overwrite(Path(patch), *paths, *found.advice.case.job.files.paths)
+            write_atomic(Path(patch), diff(found.patched())[0])
+    frame, advice = to_frame(*found.table()), found.advice
+    frame.attrs["why"] = [
+        *advice_text.verdict(advice),
+        advice_text.recommendation(advice),
+        *advice_text.closing(advice),
+    ]
+    frame.attrs["steps"] = [step._asdict() for step in advice.steps]
     return frame
 
 

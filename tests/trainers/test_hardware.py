@@ -121,7 +121,7 @@ def test_options_that_are_typed_as_one_line_become_words(given, words):
 
 
 def test_a_line_hides_no_flag_and_no_module():
-    assert "--tp-comm-overlap follows from" in reason_on(
+    assert "--tp-comm-overlap contradicts" in reason_on(
         "h100-sxm", trainer_options={"script": "/m.py", "arguments": "--lr 0.1 --tp-comm-overlap"}
     )
     assert MEGATRON.doubts(training_of("llama-8B", options={"arguments": "--lr 0.1 --squared-relu"}))

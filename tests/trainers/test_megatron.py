@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +12,7 @@ import pytest
 from support import TESTS, mtp_count, require
 from test_megatron_adapter import MEGATRON, SHAPES, reason_for, started, started_by, training_of
 
+from meshsweep.importing.jobs import Supplied, read_job
 from meshsweep.spec.job import Placement
 from meshsweep.spec.models.blocks import blocks_of
 from meshsweep.spec.models.counts import parameter_count
@@ -176,6 +178,14 @@ def check_log(training, log):
     return stated.keys()
 
 
+def check_script(training, log, script):
+    """Reading the command gives the columns that Megatron's own parser printed for it."""
+    script.write_text(shlex.join(["python", "pretrain_gpt.py", *started(training)["words"]]))
+    row = read_job(script, Supplied({"gpus": training.run.layout.gpus})).row
+    logged = {name: value for name, value in logged_settings(log).items() if name in MEGATRON.logged_columns and value}
+    assert {name: row.get(name) for name in logged} == logged
+
+
 # One test, so that parallel workers do not each start Megatron.
 def test_megatron_takes_every_command_and_builds_our_model(results, tmp_path, subtests):
     assert "rearrange" in results.pop("FSDP with pp")["error"]
@@ -188,6 +198,7 @@ def test_megatron_takes_every_command_and_builds_our_model(results, tmp_path, su
                 check_model(training, results[name])
             (tmp_path / "log").write_text(results[name]["log"])
             stated |= check_log(training, tmp_path / "log")
+            check_script(training, tmp_path / "log", tmp_path / "job.sh")
     assert stated == set(MEGATRON.logged_columns)
     assert results["documents"]["mock_documents"] == [16]
     assert results["own data"]["tokenizer"] == "HuggingFaceTokenizer"

@@ -154,7 +154,7 @@ def test_its_defaults_are_not_run_twice():
     ],
 )
 def test_an_argument_that_an_axis_controls_is_refused(arguments, key):
-    with pytest.raises(InputError, match=rf"trainer_options.arguments.* {key};"):
+    with pytest.raises(InputError, match=rf"trainer_options: .* contradicts {key};"):
         plan(trainer_options=SCRIPT | {"arguments": arguments})
     # A run that was measured with it keeps its row.
     assert key in MEGATRON.doubts(with_arguments(*arguments))[0]
@@ -168,6 +168,21 @@ def test_another_model_or_precision_is_kept_with_a_doubt(arguments):
     (doubt,) = MEGATRON.doubts(training)
     assert flag in doubt
     assert flag not in [name for name, *_ in flags_of(training)]
+
+
+def test_pasted_flags_that_agree_are_accepted_and_all_others_are_listed_at_once():
+    pasted = "--num-layers 32 --swiglu --bf16 --vocab-size 128256 --tensor-model-parallel-size 2 --use-flash-attn"
+    options = SCRIPT | {"arguments": f"{pasted} --max-position-embeddings 8192 --lr 0.1"}
+    assert len(plan(tp=2, trainer_options=options)) == 1
+    training = training_of("llama-8B", tp=2, options=options)
+    assert not MEGATRON.doubts(training)
+    assert (
+        started(training)["words"] == started(training_of("llama-8B", tp=2, options={"arguments": "--lr 0.1"}))["words"]
+    )
+    with pytest.raises(
+        InputError, match=r"--tensor-model-parallel-size contradicts tp; --hidden-size contradicts hidden_size;"
+    ):
+        plan(tp=[1, 2], trainer_options=SCRIPT | {"arguments": f"{pasted} --hidden-size 64"})
 
 
 def test_tuning_gives_no_doubt():

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -37,6 +37,14 @@ def _one_or_more(values: list[str] | None) -> str | list[str] | None:
     return values[0] if values and len(values) == 1 else values or None
 
 
+def _with_progress(searches: list[Any]) -> Iterable[Any]:
+    from rich.console import Console
+    from rich.progress import track
+
+    is_quiet = len(searches) < 3 or not sys.stderr.isatty()
+    return track(searches, "Searching", console=Console(stderr=True), transient=True, disable=is_quiet)
+
+
 def _tell(answers: Sequence["Answer"], count: int, has_tables: bool) -> None:
     from meshsweep.report import answer_text
 
@@ -67,9 +75,10 @@ class _EachOptionCounts(GuardedCommand):
 @app.command(cls=_EachOptionCounts)
 def best(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A preset, a Hugging Face config.json, or a hub id.")],
-    gpus: Annotated[list[str], _option("May be repeated.")],
+    gpus: Annotated[list[str], _option("A count, or a range such as 64-1024. May be repeated.")],
     system: Annotated[
-        list[str], _option("A preset, a system's YAML file or a results folder. May be repeated.", metavar="SYSTEM")
+        list[str],
+        _option("A preset, a system's file, a results folder or a run table. May be repeated.", metavar="SYSTEM"),
     ],
     seq_len: Annotated[list[str] | None, _option("Tokens in a sample, such as 8Ki. May be repeated.")] = None,
     global_batch_tokens: Annotated[list[str] | None, _option("Tokens in a step, such as 4Mi. May be repeated.")] = None,
@@ -88,6 +97,8 @@ def best(
         float, typer.Option(help="A layout is listed if it is this likely to fit.")
     ] = LIKELY_TO_FIT,
     train_tokens: Annotated[str | None, _option("Of the whole training, such as 15T, for its days and cost.")] = None,
+    deadline_days: Annotated[float | None, _option("Names the cheapest choice that is done in time.")] = None,
+    budget: Annotated[float | None, _option("The most that the training may cost, in the price's currency.")] = None,
     gpu_hour_price: Annotated[list[float] | None, _option("One for each --system.")] = None,
     gpu_power_w: Annotated[list[float] | None, _option("One for each --system. By default, the preset's.")] = None,
     gpu_mtbf_hours: Annotated[float | None, _option("GPU-hours between two failures.")] = None,
@@ -101,6 +112,7 @@ def best(
     """Predict the fastest layouts that are likely to fit, over every axis that the trainer has."""
     from meshsweep.commands import answering
     from meshsweep.commands.question import Question, Site, confirming_sweep
+    from meshsweep.search.purchase import Goal
 
     if sweep and len(system) > 1:
         raise InputError("--sweep: a sweep runs on one system")
@@ -117,12 +129,15 @@ def best(
     ]
     length, tokens, samples = map(_one_or_more, (seq_len, global_batch_tokens, global_batch_size))
     axes = _axes([*(axis or []), *(f"lora_rank={rank}" for rank in lora_rank or [])])
-    question = Question(model, gpus, sites, length, tokens, samples, trainer, fp8, axes, train_tokens, min_fit_chance)
-    answers, on_terminal = answering.answer(question, warn), sys.stdout.isatty()
+    goal, sizes = Goal(deadline_days, budget), (length, tokens, samples)
+    question = Question(model, gpus, sites, *sizes, trainer, fp8, axes, train_tokens, min_fit_chance, goal)
+    answers, on_terminal = answering.answer(question, warn, _with_progress), sys.stdout.isatty()
     if sweep:
         write_atomic(sweep, confirming_sweep(question, answers, f"results-{sweep.stem}"))
     if output or not on_terminal:
-        show(*answering.table_of(answers, count), output)
+        show(*answering.table_of(answers, count, goal), output)
     _tell(answers, count, on_terminal)
+    for remark in answering.remarks(answers, goal):
+        say(remark)
     if sweep:
         say(f"Wrote {sweep}. Check it, and start it with: meshsweep run --configfile {shlex.quote(str(sweep))}")

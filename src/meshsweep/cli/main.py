@@ -11,7 +11,7 @@ from typing import Any
 import typer
 
 import meshsweep
-from meshsweep.cli import answering, exporting, parsing, predicting, rehearsing, sweeps, tables, watching
+from meshsweep.cli import advising, answering, exporting, parsing, predicting, rehearsing, sweeps, tables, watching
 from meshsweep.cli.guard import GuardedCommand
 from meshsweep.cli.output import warn
 from meshsweep.errors import InputError, InputWarning
@@ -23,7 +23,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for module in (answering, sweeps, watching, tables, predicting, exporting, parsing, rehearsing):
+for module in (answering, advising, sweeps, watching, tables, predicting, exporting, parsing, rehearsing):
     for command in module.app.registered_commands:
         if not (command.cls and issubclass(command.cls, GuardedCommand)):
             command.cls = GuardedCommand

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
+from meshsweep.cli.advising import Columns, Gpus, Model, Variables, supplied_by
 from meshsweep.cli.output import Batch, Output, say, show, warn
+from meshsweep.errors import InputError
+from meshsweep.files import refuse_to_overwrite
 
 app = typer.Typer()
 
@@ -22,12 +25,20 @@ def _say_left_out(path: Path, why: str) -> None:
 @app.command("import")
 def import_(
     paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Tables, results trees, logs or folders of logs.")
+        list[Path],
+        typer.Argument(
+            metavar="PATH...", help="Tables, results trees, logs, folders of logs, or a job's script or config."
+        ),
     ],
     system: OptionalSystem = None,
+    gpus: Gpus = None,
+    model: Model = None,
+    var: Variables = None,
+    columns: Columns = None,
     output: Output = None,
 ) -> None:
-    """Turn older results into a run table: nanotron's CSV, bench_cluster's tree and summaries, or logs."""
+    """Make a run table of older results, of logs, or of a job's launch script or config."""
+    from meshsweep.importing.jobs import is_job
     from meshsweep.importing.sources import import_rows
     from meshsweep.results.words import status_counts
     from meshsweep.spec.settings.system import load_system
@@ -35,7 +46,13 @@ def import_(
     from meshsweep.spec.tables.csv_files import run_table_columns, versioned
 
     batch, described = Batch(), load_system(system) if system else None
-    rows = [row for path in paths for row in import_rows(path, described, batch.fail, _say_left_out)]
+    supplied, jobs = supplied_by(gpus, model, var, columns), [str(path) for path in paths if is_job(path)]
+    if (gpus or model or var or columns) and not jobs:
+        raise InputError("--gpus, --model, --var and --set complete a job's script or config, and none is given")
+    refuse_to_overwrite(output, *map(Path, jobs))
+    rows = [row for path in paths for row in import_rows(path, described, batch.fail, _say_left_out, supplied)]
+    for row in (row for row in rows if row.get("doubt") and row.get("source") in jobs):
+        warn(f"{row['source']}: {row['doubt']}")
     if rows:
         doubtful = sum("doubt" in row for row in rows)
         batch.show(versioned(rows), run_table_columns(rows), output, BRIEF_RESULT)

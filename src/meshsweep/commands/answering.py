@@ -1,6 +1,6 @@
 """From a question about a model and a cluster to its fastest layouts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +14,7 @@ from meshsweep.predict.habits import ANY_TRAINER
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.search.best import Answer, best_layouts, speed_ratio
+from meshsweep.search.purchase import Goal, cheapest, nearby_sizes, purchase_words
 from meshsweep.spec.layout import TRAINING_AXES
 from meshsweep.spec.run import BUILT_IN_TRAINER, FINE_TUNING_TRAINER, Row
 from meshsweep.spec.settings.experiment import Experiment
@@ -23,11 +24,14 @@ from meshsweep.spec.tables.csv_files import versioned
 from meshsweep.table.source import Warn
 
 ANSWER_COLUMNS: dict[str, type] = {"rank": int, "origin": str, "predicted_headroom_gib": float, "speed_ratio": float}
+GOAL_COLUMNS: dict[str, type] = {"meets_goal": bool, "is_cheapest": bool}
 # Where the system is described, if it is no preset. An export predicts its job on the same one.
 SYSTEM_PATH = "system_path"
 # The weights that came with the model's name, from which an export for transformers starts.
 WEIGHTS = "weights"
 MAX_ANSWERS = 64
+# Gives the searches back one by one, so that it can show their progress.
+Follow = Callable[[list[tuple[Site, Space]]], Iterable[tuple[Site, Space]]]
 
 
 def _spaces(question: Question, site: Site, trainer: str) -> list[Space]:
@@ -71,19 +75,17 @@ def _with_paths(found: Answer, site: Site, weights: str | None) -> Answer:
     return replace(found, ranking=[(run, row | column) for run, row in found.ranking])
 
 
-def answer(question: Question, warn: Warn) -> list[Answer]:
+def answer(question: Question, warn: Warn, follow: Follow = iter) -> list[Answer]:
     """One for each system, workload and GPU count on which a layout is likely to fit."""
     if not 0 < question.min_fit_chance < 1:
         raise InputError(f"min_fit_chance: expected a number between 0 and 1, not {question.min_fit_chance}")
     if not question.sites:
         raise InputError("system: give at least one")
+    question.goal.check(bool(question.train_tokens), all(site.system.gpu_hour_price for site in question.sites))
     passed_over, weights = list[str](), weights_named_by(question.model)
     for trainer in _trainers(question):
-        answers = [
-            _with_paths(best_layouts(space, site.results), site, weights)
-            for site in question.sites
-            for space in _spaces(question, site, trainer)
-        ]
+        searches = [(site, space) for site in question.sites for space in _spaces(question, site, trainer)]
+        answers = [_with_paths(best_layouts(space, site.results), site, weights) for site, space in follow(searches)]
         # The Trainer cannot share out experts, so it is the last word only where it has room.
         is_stand_in = trainer == FINE_TUNING_TRAINER and passed_over and answers[0].space.start.shape.num_experts
         if any(each.ranking if is_stand_in else each.is_runnable for each in answers):
@@ -106,15 +108,24 @@ def answer(question: Question, warn: Warn) -> list[Answer]:
     return fitting
 
 
-def table_of(answers: Sequence[Answer], count: int) -> tuple[list[Row], list[str]]:
+def remarks(answers: Sequence[Answer], goal: Goal) -> list[str]:
+    """On all the answers together. Sizes nearby are tried only for a question that has no others."""
+    nearby = nearby_sizes(answers[0]) if len(answers) == 1 else ""
+    return [*purchase_words([each.rows(1)[0] for each in answers], goal), *filter(None, [nearby])]
+
+
+def table_of(answers: Sequence[Answer], count: int, goal: Goal) -> tuple[list[Row], list[str]]:
     """`speed_ratio` is the whole job's throughput over that of the first row."""
     if count < 1:
         raise InputError(f"n: expected at least 1, not {count}")
     rows = [row for each in answers for row in each.rows(count)]
     rows = versioned(row | {"speed_ratio": speed_ratio(row, rows[0])} for row in rows)
+    if goal != Goal():
+        chosen = cheapest([row for row in rows if row["rank"] == 1], goal)
+        rows = [row | {"meets_goal": goal.is_met(row), "is_cheapest": row in chosen} for row in rows]
     known = [
         name
-        for name in (*RESULT, *COST_COLUMNS, SYSTEM_PATH, WEIGHTS)
+        for name in (*RESULT, *COST_COLUMNS, *GOAL_COLUMNS, SYSTEM_PATH, WEIGHTS)
         if any(row.get(name) is not None for row in rows)
     ]
     return rows, list(dict.fromkeys([*PLANNED, *PREDICTION, *ANSWER_COLUMNS, *known, "format_version"]))

@@ -1,6 +1,8 @@
 """A question for `meshsweep best`, and the config of an experiment that asks the same."""
 
 import os
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -9,14 +11,15 @@ from typing import Any
 import yaml
 
 from meshsweep.commands.systems import AnySystem, as_system
-from meshsweep.errors import InputError, suggestion
-from meshsweep.predict.calibration import roughly_fitted
+from meshsweep.errors import InputError, InputWarning, suggestion
+from meshsweep.predict.calibration import check_scale, roughly_fitted
 from meshsweep.predict.evidence import Evidence
 from meshsweep.predict.machine import require_figures
 from meshsweep.predict.prediction import on_system
 from meshsweep.results.summary import all_results_of
 from meshsweep.results.tree import Tree
 from meshsweep.search.best import Answer
+from meshsweep.search.purchase import Goal
 from meshsweep.spec.layout import AXES
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.config import Config
@@ -24,8 +27,10 @@ from meshsweep.spec.settings.experiment import ModelChoice
 from meshsweep.spec.settings.strategies import DEFAULT_RUNS
 from meshsweep.spec.settings.system import System, load_system, system_as_typed
 from meshsweep.spec.settings.validation import Section, validate
-from meshsweep.spec.settings.values import OneOrMore
+from meshsweep.spec.settings.values import Counts, OneOrMore, parse_count
 from meshsweep.spec.soundness import LIKELY_TO_FIT
+from meshsweep.table.run_table import completed
+from meshsweep.table.source import Source
 from meshsweep.trainers import find_trainer
 
 EXPERIMENT = "best"
@@ -37,17 +42,19 @@ class Site:
     system: System
     typed: Any  # as a config would give it
     results: Mapping[Run, Row] = field(default_factory=dict)
-    folder: Path | None = None
+    folder: Path | None = None  # or table, that holds the results
     config: Config | None = None  # that of the folder
     path: Path | None = None  # of the results folder or the file that describes it
 
     @staticmethod
     def of(given: AnySystem, figures: Mapping[str, Any]) -> "Site":
-        """`given` may also be a results folder. `figures` replace the system's own."""
+        """`given` may also be a results folder or a run table. `figures` replace the system's own."""
         if not isinstance(given, str | os.PathLike):
             site = Site(system := as_system(given), system_as_typed(system))
         elif os.path.exists(Tree(Path(given)).config):  # noqa: PTH110
             site = Site._of_results(Tree(Path(given).absolute()))
+        elif Path(given).suffix.lower() in (".csv", ".tsv"):
+            site = Site._of_table(Path(given).absolute())
         else:
             site = Site(
                 as_system(given), _absolute(given), path=Path(given).absolute() if Path(given).is_file() else None
@@ -68,6 +75,23 @@ class Site:
             # The sweep is still going, or had too few runs for a calibration.
             system = roughly_fitted(config.system, evidence)
         return Site(system, typed, results, tree.root, config, tree.root)
+
+    @staticmethod
+    def _of_table(path: Path) -> "Site":
+        """The system that its rows name, fitted to them."""
+        pairs = Source(path).measured(lambda message: warnings.warn(message, InputWarning, stacklevel=1))
+        if len(names := {row.get("system") for _, row in pairs}) != 1 or not (name := names.pop()):
+            raise InputError(
+                f"{path}: its rows must all name one preset or file in the column system; "
+                "meshsweep import TABLE --system NAME adds that"
+            )
+        base = load_system(f"{name}.yaml" if (path.parent / f"{name}.yaml").exists() else name, path.parent)
+        results = {run: completed(row | {"run_name": run.name}, base) | {"imported": True} for run, row in pairs}
+        if not (evidence := Evidence.of(results.items())).times_s:
+            raise InputError(f"{path}: no row has a measured step time; name its system, {name}, instead")
+        check_scale(base, evidence)
+        system = roughly_fitted(base, evidence)
+        return Site(system, system_as_typed(system), results, path, path=path)
 
     def options_of(self, trainer: str) -> dict[str, Any]:
         """The folder's own, which say such things as the trainer's version."""
@@ -99,6 +123,7 @@ class Question:
     axes: Mapping[str, Any] = field(default_factory=dict)
     train_tokens: int | str | None = None
     min_fit_chance: float = LIKELY_TO_FIT
+    goal: Goal = field(default_factory=Goal)
 
     def settings(self, trainer: str, site: Site) -> dict[str, Any]:
         """The settings of the experiment that asks the same."""
@@ -109,7 +134,7 @@ class Question:
         sizes = ("seq_len", "global_batch_tokens", "global_batch_size", "train_tokens")
         return {
             "model": _absolute(self.model) if isinstance(self.model, str) else self.model,
-            "gpus": list(self.gpus),
+            "gpus": [count for given in self.gpus for count in _counts_in(given)],
             **{name: getattr(self, name) for name in sizes if getattr(self, name) is not None},
             "trainer": trainer,
             "trainer_options": site.options_of(trainer),
@@ -123,6 +148,17 @@ class Question:
         """A training does not force equal loads on its experts, so neither does the answer."""
         models = validate(_Models, {"model": self.model}, Path()).model
         return "routing" in find_trainer(trainer).axes and any(model.shape.num_experts for model in models)
+
+
+def _counts_in(given: int | str) -> list[int | str]:
+    """A range such as 64-1024 stands for its ends and the powers of two between them."""
+    if not (match := re.fullmatch(r"\s*(\w+)\s*(?:-|:|\.\.)\s*(\w+)\s*", str(given))):
+        return [given]
+    try:
+        low, high = sorted(map(parse_count, match.groups()))
+    except ValueError as error:
+        raise InputError(f"gpus: {error}") from None
+    return [low, *Counts(low=low, high=high).doublings(), high]
 
 
 def _binary(count: int) -> tuple[int, str]:
@@ -158,19 +194,34 @@ def _axes_of(run: Run) -> dict[str, Any]:
     return {name: values[name] for name, axis in AXES.items() if axis.is_always_named or values[name] != axis.default}
 
 
-def confirming_sweep(question: Question, answers: Sequence[Answer], results: str) -> str:
-    """The text of a config, for a question about one system."""
-    (site,), trainer = question.sites, answers[0].space.start.trainer
-    gpus = list(dict.fromkeys(each.space.start.layout.gpus for each in answers))
-    first = [run for each in answers for run, _ in filter(None, [each.ranking[0], each.riskier])]
+def sweep_config(
+    question: Question,
+    first: Sequence[Run],
+    results: str,
+    command: str = EXPERIMENT,
+    options: Mapping[str, Any] | None = None,
+    cluster: Mapping[str, Any] | None = None,
+) -> str:
+    """The text of the config of a guided sweep that begins with these runs, for a question about one system."""
+    (site,), trainer = question.sites, first[0].trainer
+    gpus = list(dict.fromkeys(run.layout.gpus for run in first))
     settings = {name: _as_numbers(value) for name, value in question.settings(trainer, site).items()}
     settings |= {"gpus": gpus, "search": "guided", "budget": DEFAULT_RUNS, "first_layouts": [*map(_axes_of, first)]}
+    settings |= {"trainer_options": options} if options is not None else {}
     settings |= {"dry_run": "device"} if find_trainer(trainer).has_trials and max(gpus) > 1 else {}
     settings |= {"earlier_results": [str(site.folder)]} if site.folder else {}
     config = {"results": results, "system": site.typed}
-    config |= {"cluster": site.config.cluster.model_dump(mode="json", exclude_defaults=True)} if site.config else {}
-    header = "# A guided sweep that confirms the answer of meshsweep best. config/README.md explains each key.\n"
-    if settings["trainer_options"] and settings["trainer_options"] == find_trainer(trainer).placeholder_options:
-        header += "# Fill in the paths under trainer_options, and add your site's `cluster` section.\n"
-    config["experiments"] = {EXPERIMENT: settings}
+    known = site.config.cluster.model_dump(mode="json", exclude_defaults=True) if site.config else {}
+    config |= {"cluster": known | dict(cluster or {})} if site.config or cluster else {}
+    header = f"# A guided sweep that confirms the answer of meshsweep {command}. config/README.md explains each key.\n"
+    if "/path/to/" in str(settings["trainer_options"]):
+        header += "# Fill in the paths under trainer_options.\n"
+    if not site.config:
+        header += "# Under `cluster`, add what your site's jobs need, such as its modules or its container.\n"
+    config["experiments"] = {command: settings}
     return header + yaml.safe_dump(config, sort_keys=False, default_flow_style=None, allow_unicode=True)
+
+
+def confirming_sweep(question: Question, answers: Sequence[Answer], results: str) -> str:
+    first = [run for each in answers for run, _ in filter(None, [each.ranking[0], each.riskier])]
+    return sweep_config(question, first, results)

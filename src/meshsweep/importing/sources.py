@@ -8,6 +8,7 @@ from pathlib import Path
 
 from meshsweep.errors import InputError
 from meshsweep.importing import bench_cluster, nanotron_csv
+from meshsweep.importing.jobs import Supplied, is_job, read_job
 from meshsweep.importing.logs import read_log
 from meshsweep.results.summary import all_results_of
 from meshsweep.results.tree import Tree
@@ -133,9 +134,16 @@ def _rows_or_none(path: Path, read: Callable[[Path], list[Row]], fail: Fail) -> 
 
 
 def import_rows(
-    path: Path, system: System | None, fail: Fail, leave_out: LeaveOut = lambda path, why: None
+    path: Path,
+    system: System | None,
+    fail: Fail,
+    leave_out: LeaveOut = lambda path, why: None,
+    supplied: Supplied | None = None,
 ) -> list[Row]:
-    """`leave_out` is told of each file in a folder that gives no row."""
+    """`leave_out` is told of each file in a folder that gives no row. `supplied` completes a job's files."""
+    labels: Row = {"imported": True} | ({"system": system.name} if system else {})
+    if is_job(path):
+        return _rows_or_none(path, lambda job: [read_job(job, supplied or Supplied(), system).row | labels], fail)
     if path.is_dir():
         found = list(_read_folder(path, fail, leave_out))
         if not found:

@@ -9,6 +9,7 @@ from meshsweep.plan.enumeration import OUTSIDE_NNODES, LeftOut, combinations
 from meshsweep.plan.space import Space
 from meshsweep.spec.run import Run, contest_of
 from meshsweep.spec.settings.config import Config
+from meshsweep.trainers import find_trainer
 
 MAX_COMBINATIONS = 500_000
 _OUTSIDE_LIMIT = "outside the limit"
@@ -92,4 +93,6 @@ def _of_experiment(name: str, config: Config, room: int) -> Candidates:
         raise too_many
     found.left_out += [LeftOut(run, _OUTSIDE_LIMIT) for index, run in enumerate(found.runs) if index not in kept]
     found.runs = found.runs[experiment.kept]
+    if conflicts := find_trainer(experiment.trainer).conflicts(found.runs, experiment.trainer_options):
+        raise InputError(f"trainer_options: {'; '.join(conflicts)}; remove these arguments, or set those keys to agree")
     return found

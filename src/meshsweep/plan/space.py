@@ -77,6 +77,7 @@ class Space:
     open_axes: Collection[str] = FREE_AXES
     limits: Mapping[str, Any] = field(default_factory=dict)  # by axis, as `Experiment.given` has them
     least_fit_chance: float = 0.5  # below this, a layout counts as too large
+    rules: Sequence[Rule] | None = None  # in place of the experiment's
 
     @staticmethod
     def of(start: Run, system: System, experiment: Experiment) -> "Space":
@@ -88,7 +89,7 @@ class Space:
     @functools.cached_property
     def _rules(self) -> Sequence[Rule]:
         device = "cpu" if self.system.device == "cpu" else "cuda"
-        return rules_for(self.experiment, device, self.system)
+        return rules_for(self.experiment, device, self.system) if self.rules is None else self.rules
 
     def _values_of(self, name: str) -> Sequence[Any]:
         layout, limit = self.start.layout, self.limits.get(name)

@@ -154,7 +154,7 @@ def _log_interval(runs: Sequence[Run], system: System, found: Prediction) -> tup
 
 def gain_interval(ratio: Values) -> tuple[Values, Values]:
     """The 90% interval of a predicted ratio of two layouts' speeds at one site, where most of their error cancels."""
-    doubt = _GAIN_DOUBT + _GAIN_DOUBT_OF_LEAD * np.abs(np.log(ratio))
+    doubt = _GAIN_DOUBT + _GAIN_DOUBT_OF_LEAD * np.minimum(np.abs(np.log(ratio)), 1)
     return ratio * np.exp(-doubt), ratio * np.exp(doubt)
 
 

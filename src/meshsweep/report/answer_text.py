@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from meshsweep.results.words import cost_words, count_words, layout_words
+from meshsweep.results.words import cost_words, count_words, layout_words, rounded
 from meshsweep.search.best import Answer, known_speed, speed_ratio
 from meshsweep.spec.layout import TRAINING_AXES
-from meshsweep.spec.run import Row
+from meshsweep.spec.run import Row, Run
+from meshsweep.spec.settings.system import System
 
 _OF_WORKLOAD = {"model": "{}", "seq_len": "sequence {:,}", "global_batch_size": "batch {:,}", "dtype": "{}"}
 _OF_WORKLOAD |= {name: f"{name} {{}}" for name in TRAINING_AXES}
@@ -17,13 +18,19 @@ def _workload(row: Row, rows: Sequence[Row]) -> str:
     return ", ".join(_OF_WORKLOAD[name].format(row[name]) for name in differing if row[name] is not None)
 
 
+def basis_of(system: System) -> str:
+    runs = system.calibration.runs
+    return f"fitted on {runs} run{'s' * (runs > 1)}" if runs else "from defaults, not fitted to your cluster"
+
+
+def devices_of(run: Run, system: System) -> str:
+    return f"{run.layout.gpus:,} x {system.name}{' (CPU ranks)' if system.device == 'cpu' else ''}"
+
+
 def title(answer: Answer, winners: Sequence[Row]) -> str:
     run, system = answer.space.start, answer.space.system
-    runs = system.calibration.runs
-    basis = f"fitted on {runs} run{'s' * (runs > 1)}" if runs else "from defaults, not fitted to your cluster"
-    devices = f"{run.layout.gpus:,} x {system.name}{' (CPU ranks)' if system.device == 'cpu' else ''}"
     workload = ", ".join(dict.fromkeys(filter(None, [run.model, _workload(answer.ranking[0][1], winners)])))
-    return f"{workload} on {devices} with {run.trainer}. Predictions {basis}:"
+    return f"{workload} on {devices_of(run, system)} with {run.trainer}. Predictions {basis_of(system)}:"
 
 
 def costs(answer: Answer, row: Row) -> list[str]:
@@ -59,7 +66,9 @@ def winners_table(winners: Sequence[Row]) -> tuple[list[Row], list[str]]:
             "tok/s/GPU": round(known_speed(row)),
             "ratio a GPU": f"{known_speed(row) / known_speed(winners[0]):.2f}",
             "ratio in all": f"{speed_ratio(row, winners[0]):.2f}",
+            "fits": _cells(row)["fits"],
             "days": f"{days:,.1f}" if (days := row.get("days_with_restarts") or row.get("days_to_train")) else "",
+            "GPU-hours": rounded(row["gpu_hours_to_train"]) if "gpu_hours_to_train" in row else "",
             "cost": f"{row['cost_to_train']:,.0f}" if "cost_to_train" in row else "",
             "origin": row["origin"],
         }

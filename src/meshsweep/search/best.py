@@ -126,7 +126,7 @@ def _is_ruled_out(row: Row) -> bool:
     return is_too_large(row) or row.get("dry_run_fits") is False
 
 
-def _with_predictions(runs: list[Run], space: Space) -> dict[Run, Row]:
+def predicted_rows(runs: list[Run], space: Space) -> dict[Run, Row]:
     system = space.system
     if not runs:
         return {}
@@ -160,7 +160,7 @@ def _obstacle(space: Space, refusal: str, riskier: Row | None) -> str:
 
 def _with_measured(ranking: list[tuple[Run, Row]], measured: Mapping[Run, Row], space: Space) -> list[tuple[Run, Row]]:
     """A measured run goes before a prediction, unless even the slow end of that one's interval beats it."""
-    ranking, rows = list(ranking), _with_predictions(list(measured), space)
+    ranking, rows = list(ranking), predicted_rows(list(measured), space)
     for run, result in sorted(measured.items(), key=lambda pair: known_speed(pair[1])):
         proof = {"predicted_fits": True, "predicted_fit_chance": 1.0, "origin": caveat(result) or "measured"}
         row = result | rows[run] | proof
@@ -191,7 +191,7 @@ def best_layouts(space: Space, results: Mapping[Run, Row]) -> Answer:
         for run in [*twins, *runs]:
             if run.layout not in tried and not proofs.against(run) and chances.get(run, 1) >= least_chance:
                 kept.setdefault(run if run in twins else kind_of(run.layout), run)
-        rows = _with_predictions(list(kept.values()), space)
+        rows = predicted_rows(list(kept.values()), space)
         pairs = ((run, _corrected(row, twins.get(run, {}))) for run, row in rows.items())
         return sorted(pairs, key=lambda pair: -known_speed(pair[1]))
 

@@ -4,6 +4,7 @@ import math
 import typing
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from meshsweep.errors import InputError, suggestion
 from meshsweep.spec.layout import AXES, Layout
@@ -64,6 +65,25 @@ def checked_run_table(sheet: Sheet, ignoring_results: bool) -> Sheet:
     return sheet
 
 
+def check_cell(name: str, value: Any) -> Any:
+    """The value in our own spelling. Raises ValueError for one that its column cannot hold."""
+    if name in _CHOICES or name == "trainer":
+        clean = _ALIASES.get(str(value).lower(), str(value).lower())
+        if name in _CHOICES and clean not in _CHOICES[name]:
+            raise ValueError(f"{str(value)[:40]} is unknown; {suggestion(str(value)[:40], _CHOICES[name])}")
+        return clean
+    if COLUMNS.get(name) is bool and not isinstance(value, bool):
+        raise ValueError("expected true or false")
+    if isinstance(value, float) and math.isnan(value):
+        return None
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        least = 1 if name in _COUNTS and name not in _MAY_BE_ZERO else 0
+        most = 3 if name == "zero_stage" else _LARGEST_COUNT
+        if not (value in AXES[name].values if name == "frozen_bits" else least <= value <= most):
+            raise ValueError(f"{value} is out of range")
+    return value
+
+
 def _check_column(sheet: Sheet, name: str) -> None:
     if name not in (*_CHOICES, *_COUNTS, *_RATES, "trainer", "constants", "format_version"):
         return
@@ -71,22 +91,10 @@ def _check_column(sheet: Sheet, name: str) -> None:
         clean, problem = value, ""
         if name == "format_version" and isinstance(value, int) and value > FORMAT_VERSION:
             raise InputError(f"{sheet.path}: format {value} is from a newer meshsweep; upgrade to read it")
-        if name == "constants":
-            try:
-                clean = checked_cell(str(value))
-            except InputError as error:
-                problem = f"constants: {error}"
-        elif name in _CHOICES or name == "trainer":
-            clean = _ALIASES.get(str(value).lower(), str(value).lower())
-            if name in _CHOICES and clean not in _CHOICES[name]:
-                problem = f"{name}: {str(value)[:40]} is unknown; {suggestion(str(value)[:40], _CHOICES[name])}"
-        elif isinstance(value, float) and math.isnan(value):
-            clean = None
-        elif isinstance(value, int | float):
-            least = 1 if name in _COUNTS and name not in _MAY_BE_ZERO else 0
-            most = 3 if name == "zero_stage" else _LARGEST_COUNT
-            is_allowed = value in AXES[name].values if name == "frozen_bits" else least <= value <= most
-            problem = "" if is_allowed else f"{name}: {value} is out of range"
+        try:
+            clean = checked_cell(str(value)) if name == "constants" else check_cell(name, value)
+        except (InputError, ValueError) as error:
+            problem = f"{name}: {error}"
         for index, row in enumerate(sheet.rows) if problem or clean != value else ():
             if row.get(name) is value or row.get(name) == value:
                 row.update({name: clean}) if clean is not None else row.pop(name)

@@ -128,6 +128,7 @@ def breakdown(trace: Trace) -> Row:
         "overlap_pct": 100 * (1 - exposed_us / communication.total) if communication.total else None,
         "communication_us": communication.total,
         "exposed_communication_us": exposed_us,
+        "data_wait_us": (active | events[Kind.DATA_LOADER].busy()).total - active.total,
         "steps": _step_count(events[Kind.STEP]),
         **_phase_times_us(trace),
         **_exchange_times_us(trace),

@@ -18,6 +18,7 @@ class Kind(enum.IntEnum):
     STEP = 10
     DISPATCH = 11
     COMBINE = 12
+    DATA_LOADER = 13
 
 
 PHASES = {"forward": Kind.FORWARD, "backward": Kind.BACKWARD, "optimizer": Kind.OPTIMIZER}
@@ -33,6 +34,7 @@ _COMMUNICATION = re.compile(
 )
 _COPY = re.compile(r"Memcpy|Memset|dma\b|CopyHostToDevice|CopyDeviceTo|FillBuffer")
 _MARKS = (
+    (Kind.DATA_LOADER, re.compile(r"enumerate\(DataLoader\)#.*")),
     (Kind.STEP, re.compile(r"ProfilerStep#\d+|train_step")),
     (
         Kind.FORWARD,

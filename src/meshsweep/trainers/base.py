@@ -18,6 +18,7 @@ from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.validation import Section
 from meshsweep.trainers import blanks
 from meshsweep.trainers.hardware import dispatcher_rules
+from meshsweep.trainers.job_format import JobFormat
 
 __all__ = [
     "ADAMW",
@@ -144,6 +145,8 @@ class Trainer:
     starts_layouts_alike: ClassVar[bool] = True
     # `settings_in_log` gets the lines that hold one of these.
     log_keywords: ClassVar[Sequence[bytes]] = ()
+    # The ways in which users write its jobs, for `import` and `advise`.
+    job_formats: ClassVar[Sequence[JobFormat]] = ()
 
     def settings_in_log(self, lines: str) -> Row:
         """The columns that the trainer's own account of its settings gives."""
@@ -184,6 +187,10 @@ class Trainer:
 
     def doubts(self, training: Training) -> Sequence[str]:
         """The user's own settings that change the model or the precision, and that no column describes."""
+        return ()
+
+    def conflicts(self, runs: Sequence[Run], options: Mapping[str, Any]) -> Sequence[str]:
+        """The user's own settings that contradict one of an experiment's runs."""
         return ()
 
     def can_try(self, training: Training) -> bool:

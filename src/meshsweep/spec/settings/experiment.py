@@ -57,7 +57,7 @@ def _parse_limit(given: Any) -> str:
     return text
 
 
-def _model_as_typed(model: Model) -> dict[str, Any]:
+def model_as_typed(model: Model) -> dict[str, Any]:
     columns = {column: getattr(model.shape, column) for column in columns_of(model.shape.family)}
     shape = {name: value for name, value in columns.items() if value or (value is False and name not in LLAMA_OPTIONS)}
     return {"name": model.name or None} | shape | off_default(model.constants)
@@ -66,7 +66,7 @@ def _model_as_typed(model: Model) -> dict[str, Any]:
 ModelChoice = Annotated[
     Model,
     PlainValidator(_find_model, json_schema_input_type=str | InlineModel),
-    PlainSerializer(_model_as_typed),
+    PlainSerializer(model_as_typed),
 ]
 
 

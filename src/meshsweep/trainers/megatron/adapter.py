@@ -1,6 +1,5 @@
 """NVIDIA's Megatron-LM, through its `pretrain_gpt.py`."""
 
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -24,20 +23,28 @@ from meshsweep.spec.settings.validation import TRUSTED_PATHS, Section
 from meshsweep.spec.settings.values import Several, split_options
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import FIRST_AXES, PYTHON, Exported, Needs, RealTraining, Trainer
-from meshsweep.trainers.hardware import lacks_multicast
 from meshsweep.trainers.megatron import log
-from meshsweep.trainers.megatron.arguments import DATA_SOURCES, TOKENIZER, doubts_about, parsed, refuse_controlled
+from meshsweep.trainers.megatron.arguments import (
+    DATA_SOURCES,
+    TOKENIZER,
+    check_depths,
+    controlled_column,
+    doubts_about,
+    parsed,
+)
 from meshsweep.trainers.megatron.constants import constant_flags, start_variables, unbuildable
 from meshsweep.trainers.megatron.export import notes, real_arguments, real_flags
 from meshsweep.trainers.megatron.flags import Flags, as_words, layout_flags, recipe_flags, run_flags
+from meshsweep.trainers.megatron.job import MegatronJob
 from meshsweep.trainers.megatron.log import peak_reserved_gib
+from meshsweep.trainers.megatron.parsing import contradictions
 from meshsweep.trainers.megatron.rules import RULES, collapsed, system_rules
 from meshsweep.trainers.megatron.stacks import HYBRID_SCRIPT, is_hybrid
+from meshsweep.trainers.megatron.variables import default_variables
 from meshsweep.trainers.templates import template
 
 SCRIPT_FILE = "megatron.sh"
 START_FILE = "meshsweep_start.py"
-_BLACKWELL = re.compile(r"(?<![^\W_])(G?B[1-3]00|GB10|Blackwell)(?![^\W_])", re.IGNORECASE)
 _LLAMA_OPTIONS = tuple(name for name in LLAMA_OPTIONS if name not in ("post_norms", "qk_norm_across_heads"))
 # Ours come last and so would win. These yield to a user's.
 _YIELDING_FLAGS = (
@@ -58,23 +65,33 @@ class MegatronOptions(Section):
     script: str
     """The absolute path of Megatron-LM's `pretrain_gpt.py`, as the job sees it."""
     arguments: Several[Text] = ()
-    """More arguments, such as `--data-path`. Those that an axis or the model controls are refused."""
+    """More arguments, such as `--data-path`. Those that contradict an axis or the model are refused."""
     benchmark_recipe: bool = False
     """The settings of NVIDIA's benchmark recipes that no axis controls, such as manual garbage collection."""
 
     @field_validator("arguments")
     @classmethod
-    def _leave_the_axes_alone(cls, arguments: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+    def _as_words(cls, arguments: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
         arguments = tuple(split_options(arguments))
         # A sweep that has already run with such an argument must still open.
         if info.context is not TRUSTED_PATHS:
-            refuse_controlled(arguments)
+            check_depths(arguments)
         return arguments
 
 
-def _options(given: dict[str, Any] | None) -> MegatronOptions:
+def _options(given: Mapping[str, Any] | None) -> MegatronOptions:
     """They were checked when the config was read."""
     return MegatronOptions.model_validate(given, context=TRUSTED_PATHS)
+
+
+def _agreeing(training: Training) -> Training:
+    """Without the user's arguments that only repeat what the row says, since our own flags spell that."""
+    options = _options(training.options or {"script": ""})
+    if not any(controlled_column(argument.name) for argument in parsed(options.arguments)):
+        return training
+    wrong = {name for name, _ in contradictions(options.arguments, training.run)}
+    kept = [each for each in parsed(options.arguments) if each.name in wrong or not controlled_column(each.name)]
+    return replace(training, options=options.model_dump() | {"arguments": [w for each in kept for w in each.words]})
 
 
 def _without_own_arguments(experiment: Experiment) -> list[Rule]:
@@ -121,28 +138,6 @@ def flags_of(training: Training) -> list[list[str]]:
     return as_words(_flags(training))
 
 
-def _default_variables(layout: Layout, gpu_model: str, is_recipe: bool) -> dict[str, str]:
-    variables, is_blackwell = {}, _BLACKWELL.search(gpu_model)
-    # Megatron insists on 1 here, so that a transfer starts before the kernel that hides it. Its FSDP refuses 1.
-    if (layout.tp > 1 or layout.cp > 1) and layout.zero_stage < 2 and not is_blackwell:
-        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
-    if layout.ep_overlap:
-        # Two micro-batches' streams must run side by side.
-        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
-    if layout.cuda_graphs:
-        # With expandable segments, NCCL would register a graph's buffers and read outside them.
-        variables["NCCL_GRAPH_REGISTER"] = "0"
-    if layout.tp_overlap and lacks_multicast(gpu_model):
-        # Otherwise Transformer Engine raises. With it, the overlap's buffers are shared by CUDA IPC.
-        variables["UB_SKIPMC"] = "1"
-    if is_recipe:
-        variables |= {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if is_blackwell else {}
-        # Multiprocessors that the norms leave free for communication.
-        variables |= dict.fromkeys(("NVTE_FWD_LAYERNORM_SM_MARGIN", "NVTE_BWD_LAYERNORM_SM_MARGIN"), "20")
-        variables["PYTORCH_CUDA_ALLOC_CONF"] = "${PYTORCH_ALLOC_CONF:-expandable_segments:True}"
-    return variables
-
-
 def _script_for(shape: Shape, given: str) -> str:
     """A script of another name is the user's own, and is kept."""
     return given.replace("pretrain_gpt.py", HYBRID_SCRIPT) if is_hybrid(shape) else given
@@ -158,7 +153,7 @@ def _program(
 ) -> Program:
     """`flag_lines` has the words of each line that follows the script."""
     options = _options(training.options)
-    variables = _default_variables(training.run.layout, placement.gpu_model, options.benchmark_recipe)
+    variables = default_variables(training.run.layout, placement.gpu_model, options.benchmark_recipe)
     exports += "".join(f'export {name}="${{{name}:-{value}}}"\n' for name, value in variables.items())
     script = _script_for(training.run.shape, options.script)
     start, files = f"exec {PYTHON} {shlex.quote(script)}", {}
@@ -172,6 +167,7 @@ def _program(
 
 
 def _benchmark_lines(training: Training) -> list[Sequence[str]]:
+    training = _agreeing(training)
     return [_options(training.options).arguments, *flags_of(training)]
 
 
@@ -246,6 +242,7 @@ class Megatron(Trainer):
     assumed_options: ClassVar = {"benchmark_recipe": True}
 
     log_keywords = log.KEYWORDS
+    job_formats = (MegatronJob(),)
 
     def settings_in_log(self, lines: str) -> Row:
         return log.megatron_settings(lines)
@@ -268,7 +265,14 @@ class Megatron(Trainer):
         if not (training.options or {}).get("arguments"):
             return doubts
         ours = {flag[2:]: values for flag, *values in as_words(run_flags(self.as_timed(training)))}
-        return doubts + doubts_about(_options(training.options).arguments, ours)
+        return doubts + doubts_about(_options(_agreeing(training).options).arguments, ours)
+
+    def conflicts(self, runs: Sequence[Run], options: Mapping[str, Any]) -> Sequence[str]:
+        arguments = _options(options).arguments
+        columns = sorted({controlled_column(argument.name) for argument in parsed(arguments)} - {""})
+        examples = {tuple(map(run.to_row().get, columns)): run for run in runs} if columns else {}
+        found = dict(pair for run in examples.values() for pair in contradictions(arguments, run))
+        return [f"--{name} contradicts {column}" for name, column in found.items()]
 
     def config_files_of(self, training: Training) -> Sequence[str]:
         timed = self.as_timed(training)
@@ -295,7 +299,7 @@ class Megatron(Trainer):
         return {"script": blanks.PRETRAIN_HYBRID if is_hybrid(run.shape) else blanks.PRETRAIN_GPT, **given}
 
     def export(self, real: RealTraining, placement: Placement) -> Exported:
-        options = _options(real.training.options)
+        options = _options(_agreeing(real.training).options)
         arguments = real_arguments(options.arguments, real)
         training = replace(real.training, options=options.model_dump() | {"arguments": arguments})
         flags = as_words(real_flags(_flags(training), arguments, real))

@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from meshsweep.spec.models.shape import Shape
 from meshsweep.trainers.megatron.settings import SETTINGS
 
 DATA_SOURCES = frozenset(
@@ -13,10 +12,7 @@ DATA_SOURCES = frozenset(
 TOKENIZER = frozenset({"tokenizer-type", "tokenizer-model", "vocab-file", "merge-file"})
 
 # The patterns of all the tables match a whole name, without its `--`, `--no-` or `--disable-`.
-_CONTROLLED = {
-    f"the model's {each.column}" if each.column in Shape.__dataclass_fields__ else each.column: each.pattern
-    for each in SETTINGS
-}
+_CONTROLLED = {each.column: each.pattern for each in SETTINGS}
 
 # What else an argument is known to change.
 _CHANGES = {
@@ -50,8 +46,8 @@ _HARMLESS = {
     r"|moe-router-(enable-expert-bias|bias-update-rate)",
     "initialization": r"seed|(embedding-)?init-method-.*|data-parallel-random-init|use-cpu-initialization"
     r"|init-model-with-meta-device|te-rng-tracker",
-    "the optimizer's settings": r"train-iters|(min-|decoupled-(min-)?)?lr(-.*)?|.*weight-decay.*|adam-.*|clip-grad"
-    r"|(initial-|min-)?loss-scale(-window)?|hysteresis|calculate-per-token-loss|.*opt-param-scheduler",
+    "the optimizer's settings": r"train-(iters|samples|tokens)|(min-|decoupled-(min-)?)?lr(-.*)?|.*weight-decay.*"
+    r"|adam-.*|clip-grad|(initial-|min-)?loss-scale(-window)?|hysteresis|calculate-per-token-loss|.*opt-param-scheduler",
     "logs and checks": r"log(ging)?-.*|(tensorboard|wandb|timing-log|app-tag|otel|flight-recorder)-.*|one-logger.*"
     r"|profile(-.*)?|.*pytorch-profiler.*|record-(shapes|memory-history)|memory-snapshot-path|nvtx-ranges"
     r"|.*straggler.*|moe-per-layer-logging|barrier-with-level-1-timing|check-(for|weight|optimizer)-.*|rerun-mode"
@@ -95,12 +91,19 @@ def parsed(words: Sequence[str]) -> list[Argument]:
     return [argument for argument in arguments if argument.words]
 
 
-def refuse_controlled(words: Sequence[str]) -> None:
+def controlled_column(name: str) -> str:
+    """The column that a flag would change, if there is one."""
+    return Argument(name, [], []).key_in(_CONTROLLED)
+
+
+def is_harmless(name: str) -> bool:
+    return bool(Argument(name, [], []).key_in(_HARMLESS)) and not Argument(name, [], []).key_in(_CHANGES)
+
+
+def check_depths(words: Sequence[str]) -> None:
     for argument in parsed(words):
         if argument.name == "mtp-num-layers" and not re.fullmatch(r"\d{1,2}", " ".join(argument.values)):
             raise ValueError("--mtp-num-layers takes one whole number")
-        if key := argument.key_in(_CONTROLLED):
-            raise ValueError(f"--{argument.name} follows from {key}; remove it, and set that in the experiment")
 
 
 def is_same_value(first: Sequence[str], second: Sequence[str]) -> bool:

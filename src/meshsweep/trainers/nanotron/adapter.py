@@ -27,6 +27,7 @@ from meshsweep.trainers.constants import with_marks
 from meshsweep.trainers.nanotron import constants as nanotron_constants
 from meshsweep.trainers.nanotron.constants import constant_keys, users_keys
 from meshsweep.trainers.nanotron.export import LAYOUT_KEYS, real_config, starting_weights
+from meshsweep.trainers.nanotron.job import NanotronJob
 from meshsweep.trainers.nanotron.settings import MODEL, SETTINGS
 from meshsweep.trainers.options import BaseConfig, merged, picked
 from meshsweep.trainers.settings import changed, value_at, written
@@ -201,6 +202,7 @@ class Nanotron(Trainer):
     options = NanotronOptions
     config_files = (CONFIG_FILE, START_FILE)
     loads_weights = True
+    job_formats = (NanotronJob(),)
 
     placeholder_options: ClassVar = {"script": "/path/to/nanotron/run_train.py"}
 

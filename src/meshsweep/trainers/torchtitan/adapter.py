@@ -22,6 +22,7 @@ from meshsweep.trainers.templates import template
 from meshsweep.trainers.torchtitan import export as torchtitan_export
 from meshsweep.trainers.torchtitan import log
 from meshsweep.trainers.torchtitan.constants import unbuildable
+from meshsweep.trainers.torchtitan.job import TorchtitanJob
 from meshsweep.trainers.torchtitan.options import TorchtitanOptions, checked_options, undescribed_settings
 from meshsweep.trainers.torchtitan.recipe import RECIPE_MODULE, has_graphs, recipe_files
 from meshsweep.trainers.torchtitan.rules import FITS_TEST_TOKENIZER, RULES_02, RULES_04, as_it_runs, system_rules
@@ -98,6 +99,7 @@ class Torchtitan(Trainer):
     }
 
     log_keywords = log.KEYWORDS
+    job_formats = (TorchtitanJob(),)
 
     def settings_in_log(self, lines: str) -> Row:
         return log.torchtitan_settings(lines)

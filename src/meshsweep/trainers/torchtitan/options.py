@@ -16,7 +16,7 @@ from meshsweep.trainers.torchtitan.version import Version, version_of
 _SECTIONS_04 = ("training", "parallelism", "dataloader", "optim", "metrics", "comm", "debug", "garbage_collector")
 
 # Keys that no column describes, with the values that change nothing.
-_HARMLESS: dict[str, tuple[Any, ...]] = {
+HARMLESS: dict[str, tuple[Any, ...]] = {
     "training.dtype": ("float32",),
     "training.enable_cpu_offload": (False,),
     "debug.deterministic": (False,),
@@ -115,7 +115,7 @@ def checked_options(dump: Mapping[str, Any] | None) -> TorchtitanOptions:
 def undescribed_settings(config: Mapping[str, Any], run: Run) -> list[str]:
     """As `key = value`."""
     fp8, replaced = run.layout.fp8, written(OF_STATE, run)
-    harmless = _HARMLESS | (_HARMLESS_COMPILED if run.layout.compile else {})
+    harmless = HARMLESS | (_HARMLESS_COMPILED if run.layout.compile else {})
     harmless = {key: values for key, values in harmless.items() if not value_at(replaced, key)}
     harmless |= _HARMLESS_IN_FLOAT8 if fp8 == "tensorwise" else {}
     keys = [key for key, values in harmless.items() if value_at(config, key) not in (None, *values)]

@@ -27,11 +27,14 @@ from meshsweep.trainers.hardware import scan_modules
 from meshsweep.trainers.options import BaseConfig
 from meshsweep.trainers.settings import written
 from meshsweep.trainers.templates import template
+from meshsweep.trainers.transformers.front_ends import AxolotlJob, DeepSpeedJob, LlamaFactoryJob
+from meshsweep.trainers.transformers.job import TrainerJob
 from meshsweep.trainers.transformers.model import library_config
 from meshsweep.trainers.transformers.rules import CPU_RULES, GPU_RULES, RULES, needs_plain_attention
 from meshsweep.trainers.transformers.settings import (
     ARGUMENTS,
     DEEPSPEED_FILE,
+    UNDESCRIBED,
     deepspeed_config,
     loading_options,
     lora_config,
@@ -41,10 +44,6 @@ from meshsweep.trainers.transformers.settings import (
 
 _STEP = r"timed step (\d{1,9}): ((?:\w+=\S+ ?){5})"
 _ALLOCATOR = 'export PYTORCH_ALLOC_CONF="${PYTORCH_ALLOC_CONF:-${PYTORCH_CUDA_ALLOC_CONF:-expandable_segments:True}}"\n'
-# These cost time or memory that no column describes.
-_UNDESCRIBED = (
-    r"label_smoothing_factor|neftune_noise_alpha|torch_empty_cache_steps|full_determinism|optim_args|ddp_backend"
-)
 _HARMLESS_IN_LORA = ("lora_alpha", "use_rslora", "init_lora_weights")
 _VERSION_CHECK = """import transformers
 if not hasattr(transformers.TrainingArguments, "activation_checkpointing"):
@@ -162,6 +161,7 @@ class Transformers(Trainer):
     has_trials = True
     loads_weights = True
     loads_from_hub = True
+    job_formats = (AxolotlJob(), LlamaFactoryJob(), TrainerJob(), DeepSpeedJob())
     starts_layouts_alike = False
 
     def rules(self, experiment: Experiment) -> Sequence[Rule]:
@@ -182,7 +182,7 @@ class Transformers(Trainer):
 
     def doubts(self, training: Training) -> Sequence[str]:
         options = _options(training)
-        keys = [key for key, value in options.training_arguments.items() if value and re.fullmatch(_UNDESCRIBED, key)]
+        keys = [key for key, value in options.training_arguments.items() if value and key in UNDESCRIBED]
         keys += [key for key, value in options.lora.items() if value and key not in _HARMLESS_IN_LORA]
         return [f"the row cannot describe {key}" for key in keys]
 

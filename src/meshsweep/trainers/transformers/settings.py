@@ -7,6 +7,11 @@ from meshsweep.spec.run import Run
 from meshsweep.trainers.settings import SAME, Setting
 
 DEEPSPEED_FILE = "deepspeed.json"
+# These cost time or memory that no column describes.
+UNDESCRIBED = (
+    *("label_smoothing_factor", "neftune_noise_alpha", "torch_empty_cache_steps", "full_determinism", "optim_args"),
+    "ddp_backend",
+)
 _DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _KERNELS = {"fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 # The elements that DeepSpeed reduces or gathers at once. Its default of 500 million takes gigabytes of buffers.

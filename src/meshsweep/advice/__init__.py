@@ -1,0 +1,1 @@
+"""Advice on a job that a user already has."""

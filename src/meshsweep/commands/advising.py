@@ -1,0 +1,237 @@
+"""From the files that a user has of a job to the advice on it, its patch, and the sweep that confirms it."""
+
+import functools
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from meshsweep.advice import patch
+from meshsweep.advice.advice import ADVICE_COLUMNS, Advice, advise
+from meshsweep.advice.case import Case
+from meshsweep.advice.layouts import allowed_values
+from meshsweep.commands.question import Question, Site, sweep_config
+from meshsweep.errors import InputError
+from meshsweep.importing.jobs import JobRow, Supplied, is_job, read_job
+from meshsweep.importing.logs import read_log
+from meshsweep.importing.sources import is_run_table, raise_it
+from meshsweep.jobs.documents import flattened, nested
+from meshsweep.jobs.job import CONFIG_SUFFIXES, Job
+from meshsweep.logs.nccl_tests import read_network
+from meshsweep.plan.space import as_its_trainer_runs, experiment_of
+from meshsweep.predict.machine import is_cpu, missing_for_time
+from meshsweep.predict.prediction import why_unpredictable
+from meshsweep.shell.traced import HOLE
+from meshsweep.spec.layout import AXES, FOLLOWING_AXES, FREE_AXES
+from meshsweep.spec.models.families import columns_of
+from meshsweep.spec.run import Row, Run
+from meshsweep.spec.secrets import is_secret
+from meshsweep.spec.settings.experiment import model_as_typed
+from meshsweep.spec.settings.model_source import Model, find_model
+from meshsweep.spec.soundness import join_doubts
+from meshsweep.spec.tables.columns import LAYOUT, PLANNED, PREDICTION, RESULT, SHAPE
+from meshsweep.spec.tables.csv_files import versioned
+from meshsweep.streams import chunks
+from meshsweep.table.run_table import completed, run_if_described
+from meshsweep.table.source import Source, Warn
+from meshsweep.traces.ranks import read_ranks, trace_files
+from meshsweep.trainers import trainer_or_default
+from meshsweep.trainers.job_format import JobFormat
+
+# A log that differs from the job in one of these is of another run.
+_TELLING = (
+    "gpus",
+    "tp",
+    "pp",
+    "cp",
+    "ep",
+    "micro_batch_size",
+    "global_batch_size",
+    "seq_len",
+    "hidden_size",
+    "recompute",
+)
+_OF_CLUSTER = ("partition", "account", "qos", "constraint", "exclude")
+# A sweep sizes, names and times its own jobs.
+_OF_ONE_JOB = re.compile(
+    r"nodes|ntasks.*|gpus.*|gres|cpus-.*|mem.*|time.*|job-name|output|error|open-mode|array|dependency|chdir|mail-.*"
+    r"|signal|(no-)?requeue|export|nodelist|wait-all-nodes|overcommit|begin|label|kill-on-bad-exit|wait|jobid|unbuffered"
+)
+
+
+@dataclass
+class Inputs:
+    """A user's files, by what they hold."""
+
+    jobs: list[Path] = field(default_factory=list)
+    logs: list[Path] = field(default_factory=list)
+    tables: list[Path] = field(default_factory=list)
+    traces: list[Path] = field(default_factory=list)
+    benches: list[Path] = field(default_factory=list)
+
+    @staticmethod
+    def of(paths: Sequence[Path]) -> "Inputs":
+        found = Inputs()
+        for path in paths:
+            if path.is_dir():
+                if not (traces := trace_files(path)):
+                    raise InputError(f"{path}: the folder holds no profiler trace; name the job's files themselves")
+                found.traces += traces
+            elif is_job(path):
+                found.jobs.append(path)
+            elif is_run_table(path):
+                found.tables.append(path)
+            elif re.search(rb"busbw|bus_bw|nThread", next(chunks(path, 2**20), b"")):
+                found.benches.append(path)
+            else:
+                (found.traces if ".json" in path.suffixes else found.logs).append(path)
+        # The file that names the others comes first.
+        found.jobs.sort(key=lambda path: (path.suffix.lower() in CONFIG_SUFFIXES, path.suffix.lower() == ".json"))
+        return found
+
+
+def _results(inputs: Inputs) -> Row:
+    if len(inputs.logs) > 2 or len(inputs.tables) + bool(inputs.logs) > 1:
+        raise InputError("give the log of one run, with its standard error if that is apart, or one table")
+    if inputs.tables:
+        rows = Source(inputs.tables[0]).read().checked().rows
+        if len(rows) != 1:
+            raise InputError(f"{inputs.tables[0]}: advice is on one job, and the table has {len(rows)} rows")
+        return rows[0]
+    if not inputs.logs:
+        return {}
+    if not (row := read_log(*sorted(inputs.logs, key=lambda log: log.suffix.lower().startswith(".e")))):
+        raise InputError(f"{inputs.logs[0]}: neither a job's script or config, nor a log with a step or a failure")
+    return row
+
+
+def _with_results(read: JobRow, results: Row, name: Path, warn: Warn) -> Row:
+    row = read.row
+    if other := [f"{key} {results[key]}" for key in _TELLING if key in row and results.get(key, row[key]) != row[key]]:
+        warn(f"{name} is left out, since it is of another run than the job: it has {', '.join(other)}")
+        return row
+    # A log's own doubts about its settings are the job's too, and the job gives the sizes that the log lacks.
+    doubts = [each for each in results.get("doubt", "").split("; ") if not re.search("describe|does not give", each)]
+    measured = {key: results[key] for key in results.keys() & RESULT.keys() - {"source"}}
+    return row | measured | {"doubt": join_doubts(row.get("doubt"), *doubts)}
+
+
+@dataclass(frozen=True)
+class Consultation:
+    advice: Advice
+    site: Site
+    read: patch.Read | None  # where there is a job's file
+
+    @staticmethod
+    def of(paths: Sequence[Path], site: Site, supplied: Supplied, count: int, warn: Warn) -> "Consultation":
+        if count < 1:
+            raise InputError(f"n: expected at least 1, not {count}")
+        system = site.system.model_copy(update={"device": "cpu" if is_cpu(site.system) else "cuda"})
+        inputs, read = Inputs.of(paths), None
+        form: JobFormat | None
+        results, name = _results(inputs), next(iter([*inputs.jobs, *inputs.logs, *inputs.tables]), None)
+        if not name:
+            raise InputError("give the job's script, its config or its log")
+        if inputs.jobs:
+            # The log gives what the files leave open.
+            is_open = read_job(name, supplied, system, inputs.jobs[1:]).unsettled.keys() - {"model"}
+            logged = {column: value for column, value in completed(results).items() if column in is_open}
+            supplied = replace(supplied, columns=logged | supplied.columns)
+            read = functools.partial(read_job, name, supplied, system, inputs.jobs[1:])
+            if (found := read({})).unsettled:
+                raise InputError(f"{name}: {'; '.join(found.open_points)}. Add {found.remedy}")
+            for path in found.job.unused:
+                warn(f"{path} is left out, since {name} names no such file")
+            job, form = found.job, found.format
+            row = _with_results(found, results, [*inputs.logs, *inputs.tables, name][0], warn)
+        else:
+            model = find_model(supplied.model, Path()) if supplied.model else None
+            shape = {key: getattr(model.shape, key) for key in columns_of(model.shape.family)} if model else {}
+            row = {"model": name.stem} | results | ({"model": model.name} if model else {}) | shape | supplied.columns
+            formats = trainer_or_default(row.get("trainer", "")).job_formats
+            job, form = Job(), next((each for each in formats if each.is_usual), None)
+        run = _run_of(row := completed(row, system), name)
+        if missing := missing_for_time(system, run.precision):
+            raise InputError(
+                f"system {system.name} lacks {missing}; name a GPU's preset, a fitted system or a results folder"
+            )
+        ranks = read_ranks(inputs.traces, warn, raise_it)
+        network = [each for path in inputs.benches for each in read_network(path)]
+        case = Case(run, system, job, form, row, next(iter(inputs.logs), None), ranks, network)
+        return Consultation(advise(case, count), site, read)
+
+    def table(self) -> tuple[list[Row], list[str]]:
+        rows = versioned(self.advice.rows)
+        measured = [name for name in RESULT if rows[0].get(name) not in (None, "")]
+        return rows, list(dict.fromkeys([*PLANNED, *PREDICTION, *ADVICE_COLUMNS, *measured, "format_version"]))
+
+    def patched(self) -> patch.Texts:
+        """The job's files with the first advised layout; none if there is no such layout."""
+        if not self.read:
+            raise InputError("a patch needs the job's script or config, and not only its log")
+        case, runs = self.advice.case, self.advice.runs
+        return patch.patched(self.read, case.changes(case.run, runs[1]), runs[1]) if runs[1:] else {}
+
+    def sweep(self, results: str) -> str:
+        """The text of a config whose first runs are the job's own layout and the advised ones."""
+        case, run = self.advice.case, self.advice.case.run
+        if not case.format:
+            raise InputError(f"meshsweep cannot start {run.trainer}; write a config with trainer: command")
+        own = as_its_trainer_runs(run.with_layout(run.layout.collapsed(run.shape)), experiment_of(run))
+        axes: dict[str, Any] = {name: list(values) for name, values in allowed_values(case).items() if values}
+        kept = (name for name in AXES if name not in (*FREE_AXES, *FOLLOWING_AXES))
+        axes |= {name: value for name in kept if (value := getattr(own.layout, name)) != AXES[name].default}
+        axes = {name: values for name, values in axes.items() if not (AXES[name].is_unset_at_zero and values == [0])}
+        axes = {name: values for name, values in axes.items() if name in trainer_or_default(run.trainer).axes}
+        model = model_as_typed(Model(run.model, run.shape, constants=run.constants))
+        sizes = run.seq_len, None, run.layout.global_batch_size
+        question = Question(
+            model, [run.layout.gpus], [self.site], *sizes, run.trainer, axes=axes | {"dtype": run.dtype}
+        )
+        options = case.format.sweep_options(case.job, run) if case.job.path else self.site.options_of(run.trainer)
+        first = list(dict.fromkeys([*[own] * (not case.is_out_of_memory), *self.advice.runs[1:3]]))
+        cluster = _cluster_of(case.job)
+        return sweep_config(question, first, results, "advise", _without_secrets(options), cluster)
+
+
+def _run_of(row: Row, name: Path) -> Run:
+    needed = ("hidden_size", "vocab_size", "seq_len", "gpus", "micro_batch_size", "global_batch_size")
+    if missing := [column for column in needed if not row.get(column)]:
+        options = {"hidden_size": "--model MODEL", "gpus": "--gpus N"}
+        remedy = ", ".join(options.get(column, f"--set {column}=VALUE") for column in missing)
+        raise InputError(f"{name} does not give {', '.join(missing)}. Add the job's script or config, or {remedy}")
+    try:
+        run = run_if_described(row) or Run.from_row({key: row[key] for key in row.keys() & {*SHAPE, *LAYOUT}})
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+    if reason := why_unpredictable(run):
+        raise InputError(f"{name}: the job cannot run as it is: {reason}")
+    return run
+
+
+def _without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
+    flat = {
+        key: value for key, value in flattened(options).items() if not is_secret(key.rpartition(".")[2], str(value))
+    }
+    return nested(flat)
+
+
+def _as_words(options: Mapping[str, str]) -> list[str]:
+    kept = {
+        name: value for name, value in options.items() if name not in _OF_CLUSTER and not _OF_ONE_JOB.fullmatch(name)
+    }
+    return [
+        f"--{name}{f'={value}' * bool(value)}"
+        for name, value in kept.items()
+        if not (HOLE in value or is_secret(name, value))
+    ]
+
+
+def _cluster_of(job: Job) -> dict[str, Any]:
+    options = job.request.options
+    kind = re.search(r"gpu:([A-Za-z][\w.-]*):\d", options.get("gres", ""))
+    cluster: dict[str, Any] = {name: options.get(name) for name in _OF_CLUSTER} | {"gpu_type": kind and kind[1]}
+    cluster["submit_options"] = _as_words(options)
+    cluster["launch_options"] = job.launcher and _as_words(job.launcher.srun_options)
+    return {name: value for name, value in cluster.items() if value}

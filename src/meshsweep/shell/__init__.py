@@ -1,0 +1,1 @@
+"""Working out what a shell script would start, without running any of it."""

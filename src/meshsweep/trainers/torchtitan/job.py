@@ -1,0 +1,232 @@
+"""A user's own TOML for torchtitan, from its releases up to 0.2, with the flags that overrule it."""
+
+import math
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from meshsweep.jobs.documents import flattened, nested
+from meshsweep.jobs.entries import Unsettled
+from meshsweep.jobs.job import Job
+from meshsweep.shell.traced import Unknown
+from meshsweep.spec.rules import Rule
+from meshsweep.spec.run import Run
+from meshsweep.trainers.job_format import JobFormat, OpenAxes, Reading, changed_axes, difference
+from meshsweep.trainers.settings import written
+from meshsweep.trainers.torchtitan.flavors import flavor_shape
+from meshsweep.trainers.torchtitan.log import SCHEDULES
+from meshsweep.trainers.torchtitan.options import HARMLESS
+from meshsweep.trainers.torchtitan.settings import OF_STATE, SETTINGS_02
+
+_KEYS = {setting.column: setting.key for setting in SETTINGS_02[::-1]}
+_SHARDS, _REPLICAS = (f"parallelism.data_parallel_{kind}_degree" for kind in ("shard", "replicate"))
+_LOCAL_BATCH, _MICRO_BATCH = "training.local_batch_size", "parallelism.pipeline_parallel_microbatch_size"
+_SELECTED = "activation_checkpoint.selective_ac_option"
+# Where older releases had a key, beside `training` and `experimental` for every key of `parallelism`.
+_OLDER = {
+    _LOCAL_BATCH: ("training.batch_size",),
+    "compile.enable": ("training.compile",),
+    _SHARDS: ("training.data_parallel_shard_degree", "training.data_parallel_degree"),
+}
+# The job's own stages stay as torchtitan cuts them.
+_NOT_WRITTEN = ("parallelism.module_fqns_per_model_part", "training.dtype")
+
+
+def _spellings(key: str) -> tuple[str, ...]:
+    section, _, name = key.partition(".")
+    moved = (f"{older}.{name}" for older in ("training", "experimental") if section == "parallelism")
+    return key, *_OLDER.get(key, ()), *moved
+
+
+def _degree(job: Job, column: str) -> int:
+    return int(job.count(*_spellings(_KEYS[column]), default=1))
+
+
+def _fp8(job: Job) -> str:
+    converters = str(job.get("model.converters", default=""))
+    if "mx" in converters:
+        return "mxfp8"
+    if "float8" not in converters and not job.is_on("float8.enable_float8_linear", "training.enable_float8_linear"):
+        return "none"
+    recipe = job.get("quantize.linear.float8.recipe_name", "float8.recipe_name", default="")
+    return "rowwise" if "rowwise" in str(recipe) else "tensorwise"
+
+
+def _choice(job: Job, key: str, ours: dict[str, str], default: str) -> str:
+    """`ours` has torchtitan's words in lower case."""
+    word = str(job.get(*_spellings(key), default=default)).lower().replace("_", "")
+    if word not in ours:
+        raise Unsettled(Unknown(f"no column has {key} {word[:40]}", job.place_of(job.given(*_spellings(key)) or key)))
+    return ours[word]
+
+
+def _micro_batch(job: Job, pp: int) -> int:
+    local = int(job.count(*_spellings(_LOCAL_BATCH), default=8))
+    if pp > 1 and job.given("training.batch_size") and not job.given(_MICRO_BATCH):
+        return max(1, local // int(job.count(*_spellings("parallelism.pipeline_parallel_microbatches"), default=pp)))
+    return int(job.count(_MICRO_BATCH, default=1)) if pp > 1 else local
+
+
+def _virtual_stages(job: Job, reading: Reading) -> int:
+    listed = job.get("parallelism.module_fqns_per_model_part", default=None)
+    points = job.get(*_spellings("parallelism.pipeline_parallel_split_points"), default=None)
+    stages = len(listed) if isinstance(listed, list) else len(points) + 1 if isinstance(points, list) and points else 0
+    if not stages and job.given(key := "parallelism.pipeline_parallel_layers_per_stage"):
+        raise Unsettled(Unknown("it follows from the layers of a stage", job.place_of(key)))
+    is_looped = reading.need("pp_schedule") in ("interleaved", "zero_bubble")
+    return max(1, stages // int(reading.need("pp")) or 2) if is_looped else 1
+
+
+class TorchtitanJob(JobFormat):
+    def recognizes(self, keys: Collection[str]) -> bool:
+        return "model.flavor" in keys or "job.config_file" in keys
+
+    def read(self, job: Job, reading: Reading) -> None:
+        need, take = reading.need, reading.take
+
+        def replicas() -> int:
+            return int(job.count(*_spellings(_REPLICAS), default=1))
+
+        def others() -> int:
+            return math.prod(map(need, ("tp", "pp", "cp")))
+
+        def shards() -> int | None:
+            """None where they take the GPUs that are left."""
+            given = job.count(*_spellings(_SHARDS), default=-1, least=-1)
+            return given if given > 0 else need("gpus") // others() // replicas() if "gpus" in reading.columns else None
+
+        def zero_stage() -> int:
+            reshards = job.get(*_spellings(_KEYS["zero_stage"]), default="") != "never"
+            return 0 if shards() == 1 and need("cp") == 1 else 3 if reshards else 2
+
+        def accumulation() -> int | None:
+            local = job.count(*_spellings(_LOCAL_BATCH), default=8)
+            return None if "global_batch_size" in reading.columns else local // need("micro_batch_size") or 1
+
+        take(**{name: lambda name=name: _degree(job, name) for name in ("tp", "pp", "cp", "ep")})
+        if "gpus" not in reading.columns:
+            take(gpus=lambda: (count := shards()) and count * replicas() * others())
+        schedules = {theirs.lower(): ours for ours, theirs in SCHEDULES.items()}
+        take(
+            seq_len=lambda: job.count("training.seq_len", default=2048),
+            dtype=lambda: _choice(
+                job, "training.mixed_precision_param", {"bfloat16": "bf16", "float32": "fp32"}, "bfloat16"
+            ),
+            attention=lambda: "flash" if need("dtype") == "bf16" else "plain",
+            zero_stage=zero_stage,
+            zero_group_size=lambda: (
+                (need("zero_stage") and replicas() > 1 and (shards() or need("gpus")) * need("cp")) or None
+            ),
+            micro_batch_size=lambda: _micro_batch(job, need("pp")),
+            global_batch_size=lambda: max(0, job.count("training.global_batch_size", default=0, least=-1)) or None,
+            batch_accumulation_per_replica=accumulation,
+            pp_schedule=lambda: _choice(job, _KEYS["pp_schedule"], schedules, "1f1b") if need("pp") > 1 else "1f1b",
+            virtual_stages=lambda: _virtual_stages(job, reading),
+            cp_mode=lambda: "ring" if need("cp") > 1 else None,
+            recompute=lambda: _choice(
+                job, _KEYS["recompute"], {m: m for m in ("none", "selective", "full")}, "selective"
+            ),
+            compile=lambda: (
+                job.is_on(*_spellings("compile.enable")) and "model" in job.get("compile.components", default="model")
+            ),
+            tp_overlap=lambda: need("tp") > 1 and job.is_on(*_spellings(_KEYS["tp_overlap"])),
+            expert_tp=lambda: _degree(job, "expert_tp"),
+            dispatcher=lambda: "deepep" if job.get(_KEYS["dispatcher"], default="") == "deepep" else None,
+            routing=lambda: (
+                "balanced" if job.is_on(_KEYS["routing"], "training.debug_moe_force_load_balance") else "natural"
+            ),
+            fp8=lambda: _fp8(job),
+            offload=lambda: "all" if job.is_on("training.enable_cpu_offload") else "none",
+            master_weights=lambda: job.get("training.dtype", default="") != "bfloat16" or need("dtype") != "bf16",
+        )
+        take(model=lambda: f"{job.get('model.name', default='llama3')}-{job.get('model.flavor', default='debugmodel')}")
+        if name := reading.columns.get("model"):
+            reading.model = flavor_shape(*name.split("-", 1))
+            if not reading.model:
+                reading.unsettled["model"] = Unknown(f"the flavor {name[:60]} is unknown", job.place_of("model.flavor"))
+        described = {setting.key for setting in (*SETTINGS_02, *OF_STATE)} | {"model.converters"}
+        reading.doubt_unless(job, {key: values for key, values in HARMLESS.items() if key not in described})
+        option = job.entry(_SELECTED)
+        if reading.columns.get("recompute") == "selective" and not (option and option.value == "op"):
+            reading.doubt(job, _SELECTED, "recomputing every few layers")
+
+    def open_axes(self, job: Job, run: Run) -> OpenAxes:
+        axes: OpenAxes = dict.fromkeys(("tp", "micro_batch_size", "compile", "recompute"))
+        if job.given("training.batch_size"):
+            return axes
+        axes |= dict.fromkeys(("cp", "cp_mode", "zero_stage", "zero_group_size", "tp_overlap", "ep", "expert_tp"))
+        if not any(
+            word in key for key in job.keys for word in ("fqns_per", "split_points", "layers_per_stage", "_csv")
+        ):
+            axes |= {
+                "pp": None,
+                "pp_schedule": ("1f1b", "interleaved", run.layout.pp_schedule),
+                "virtual_stages": (1, 2),
+            }
+        return axes
+
+    def rules(self, job: Job, run: Run) -> Sequence[Rule]:
+        def has_one_local_batch(other: Run) -> bool:
+            return other.layout.pp > 1 or other.layout.batch_accumulation_per_replica == 1
+
+        is_older = bool(job.given("training.batch_size"))
+        return [
+            *[Rule("this release of torchtitan cannot accumulate gradients", has_one_local_batch)] * is_older,
+            Rule(
+                "a looped schedule has two stages on a rank",
+                lambda other: (
+                    other.layout.virtual_stages == 1 + other.layout.is_looped
+                    or other.layout.virtual_stages == run.layout.virtual_stages > 2
+                ),
+            ),
+        ]
+
+    def changes(self, job: Job, old: Run, new: Run, gpu_model: str) -> dict[str, Any]:
+        before, after = (flattened(written((*SETTINGS_02, *OF_STATE), run)) for run in (old, new))
+        changes = {key: value for key, value in difference(before, after).items() if key not in _NOT_WRITTEN}
+        axes, layout, is_older = changed_axes(old, new), new.layout, job.given("training.batch_size")
+        if layout.pp == 1:
+            changes.pop(_MICRO_BATCH, None)
+        elif "pp" in axes:
+            changes |= {key: after[key] for key in (_MICRO_BATCH, _KEYS["pp_schedule"])}
+        if is_older and layout.pp > 1 and not job.given(_MICRO_BATCH):
+            changes.pop(_MICRO_BATCH, None)
+            changes["parallelism.pipeline_parallel_microbatches"] = layout.batch_accumulation_per_replica
+        if "recompute" in axes and layout.recompute == "selective":
+            changes[_SELECTED] = "op"
+        if axes & {"dp", "micro_batch_size", "pp"} and layout.dp * after[_LOCAL_BATCH] != layout.global_batch_size:
+            changes["training.global_batch_size"] = layout.global_batch_size
+        if not job.given(*_spellings(_SHARDS)) or job.get(*_spellings(_SHARDS)) == -1:
+            changes.pop(_SHARDS, None)
+        if "zero_stage" not in axes:
+            changes.pop(_KEYS["zero_stage"], None)
+        changes |= {_KEYS["tp_overlap"]: layout.tp_overlap} if "tp_overlap" in axes else {}
+        changes |= (
+            {"compile.components": ["model", "loss"]} if "compile" in axes and job.given("compile.components") else {}
+        )
+
+        def as_spelled(key: str) -> str:
+            is_moved = is_older and not any(each.startswith("parallelism.") for each in job.keys)
+            older = _spellings(key)[-1 if "pipeline" in key else 1] if is_moved and len(_spellings(key)) > 1 else key
+            return job.given(*_spellings(key)) or (
+                "training.compile" if is_older and key == "compile.enable" else older
+            )
+
+        return {as_spelled(key): value for key, value in changes.items()}
+
+    def checkpoint_remark(self, job: Job, old: Run, new: Run) -> str:
+        if "dp" not in changed_axes(old, new):
+            return ""
+        return (
+            "A checkpoint loads, except for its data loader's state: add dataloader to checkpoint.exclude_from_loading."
+        )
+
+    def sweep_options(self, job: Job, run: Run) -> dict[str, Any]:
+        ours = {key for setting in (*SETTINGS_02, *OF_STATE) for key in _spellings(setting.key)}
+        sections = ("model.hf_assets_path", "model.tokenizer_path", "optimizer.", "lr_scheduler.", "training.", "comm.")
+        kept = {key: value for key, value in flattened(job.config()).items() if key.startswith(sections)}
+        kept = {key: value for key, value in kept.items() if key not in ours and key != "training.warmup_steps"}
+        above = job.path.resolve().parents if job.path else ()
+        checkout = next(
+            (str(each) for each in above if (each / "torchtitan/train.py").is_file()), "/path/to/torchtitan"
+        )
+        return {"checkout": checkout, "version": "0.2", "base_config": nested(kept)}

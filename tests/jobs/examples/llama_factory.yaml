@@ -1,0 +1,12 @@
+### model
+model_name_or_path: llama-3.2-3B
+stage: sft
+finetuning_type: lora
+lora_target: all
+cutoff_len: 1024
+packing: true
+### train
+per_device_train_batch_size: 1
+gradient_accumulation_steps: 8
+learning_rate: 1.0e-4
+bf16: true
