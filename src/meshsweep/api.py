@@ -138,7 +138,7 @@ def best(
     min_fit_chance: float = LIKELY_TO_FIT,
     lora_rank: int | None = None,
     deadline_days: float | None = None,
-    budget: float | None = None,
+    budget: float | str | None = None,
 ) -> pd.DataFrame:
     """The `n` fastest layouts that are likely to fit, for each system, GPU count, sequence length and batch.
 
@@ -153,7 +153,7 @@ def best(
     named = model if isinstance(model, Mapping) else os.fspath(model)
     sizes = seq_len, global_batch_tokens, global_batch_size
     axes = {**(axes or {}), **({"lora_rank": lora_rank} if lora_rank else {})}
-    goal = Goal(deadline_days, budget)
+    goal = Goal.of(deadline_days, budget)
     question = Question(named, _as_list(gpus), sites, *sizes, trainer, fp8, axes, train_tokens, min_fit_chance, goal)
     answers = answering.answer(question, _warn)
     frame = to_frame(*answering.table_of(answers, n, goal))

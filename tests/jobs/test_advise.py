@@ -116,6 +116,47 @@ def test_a_variable_with_two_uses_is_changed_only_where_the_layout_uses_it(tmp_p
     assert b"hf_" not in patch.diff(found.patched())[0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("before", "flags", "gone"),
+    [
+        ("", "--load ck/tp$TP --lr ${TP}e-4", ""),
+        ("[ $TP -ge 8 ] || exit 1", "", ""),
+        ("ARGS=${ARGS//  / }", "", ""),
+        ("", "--recompute-granularity full --distribute-saved-activations", "--distribute-saved-activations"),
+        ("", "--attention-head-type multiquery --recompute-granularity full", "--recompute-granularity"),
+        ("", "--checkpoint-activations", "--checkpoint-activations"),
+        ("", "--swiglu --disable-bias-linear --num-experts 2 --moe-ffn-hidden-size 512 --sequence-parallel", ""),
+    ],
+)
+def test_under_bash_a_patched_script_passes_the_advised_flags_and_keeps_all_others(before, flags, gone, tmp_path):
+    def arguments(text):
+        stand_in = 'torchrun() { printf "%s " "$@"; }\n'
+        printed = subprocess.run(["bash", "-ec", stand_in + text], capture_output=True, text=True, check=True).stdout
+        return dict(flag.partition(" ")[::2] for flag in printed.strip().split(" --")[1:])
+
+    script = f'TP=8\nARGS="--seed 1  --tensor-model-parallel-size $TP"\n{before}\n{SCRIPT}1 $ARGS {flags}\n'
+    (tmp_path / "job.sh").write_text(script)
+    found = consult(tmp_path / "job.sh")
+    changes = found.advice.case.changes(*found.advice.runs)
+    old, new = arguments(script), arguments(*found.patched().values())
+    assert int(new["tensor-model-parallel-size"]) == found.advice.runs[1].layout.tp < 8 and gone[2:] not in new
+    assert {name: new.get(name) for name in old.keys() - changes.keys()} == {
+        name: old[name] for name in old.keys() - changes.keys()
+    }
+
+
+def test_a_time_that_the_job_cannot_have_had_is_left_out(tmp_path):
+    with pytest.warns(InputWarning, match="cannot be this job's"):
+        assert "step_time_s" not in api.advise(job_with_log(tmp_path, 1, 0.02), system="h100-sxm", n=1)
+
+
+@pytest.mark.slow
+def test_a_job_that_its_own_settings_cannot_cure_hears_what_would():
+    advice = api.advise(EXAMPLES / "llama_factory.yaml", system="h100-sxm", gpus=8, model="llama-70B")
+    assert len(advice) == 1 and "It would fit with zero_stage: 3" in " ".join(advice.attrs["why"])
+
+
 def test_a_job_that_ran_out_of_memory_gets_the_smallest_cure_even_if_it_was_predicted_to_fit(tmp_path):
     failure = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
     for micro_batch, words in ((8, "It ran out of memory: it needs"), (1, "though it is predicted to need only")):

@@ -114,6 +114,7 @@ def test_a_model_that_is_only_a_name_leaves_the_rest_of_the_row(tmp_path):
         ("--bf16 False --fp16 true --gradient_checkpointing=True", {"dtype": "fp16", "recompute": "full"}),
         ("--deepspeed missing.json", {"zero_stage": None, "offload": None, "micro_batch_size": 2}),
         ("""--deepspeed '{"zero_optimization": {"stage": 2}}'""", {"zero_stage": 2}),
+        ('--fsdp "hybrid_shard auto_wrap"', {"zero_stage": 3, "zero_group_size": 4}),
         ("--use_peft --lora_r 16 --load_in_4bit", {"lora_rank": 16, "frozen_bits": 4}),
     ],
 )
@@ -127,6 +128,7 @@ def test_the_trainers_flags(flags, columns, tmp_path):
     [
         ("--attention-head-type multiquery --use-flash-attn", {"num_key_value_heads": 1, "attention": "flash"}),
         ("--num-key-value-heads 4 --swiglu", {"num_key_value_heads": 4, "intermediate_size": 2688}),
+        ("--pad-vocab-size-to 65536", {"vocab_size": 65536}),
         ("--deepspeed --deepspeed_config gone.json --zero-stage=2", {"zero_stage": 2}),
         ("--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3", {"virtual_stages": 4}),
         ("--swiglu --disable-bias-linear --num-experts 8", {"num_experts_per_tok": 2, "dispatcher": "allgather"}),
@@ -137,7 +139,9 @@ def test_megatrons_defaults_and_its_forks_flags(flags, columns, tmp_path):
     assert {name: row.get(name) for name in columns} == columns
 
 
-@pytest.mark.parametrize("flags", ["--qk-clip", "--of-a-fork 3", "--rampup-batch-size 8 8 100", "--bf16 $MORE"])
+@pytest.mark.parametrize(
+    "flags", ["--qk-clip", "--of-a-fork 3", "--rampup-batch-size 8 8 100", "--bf16 $MORE", "--moe-layer-recompute"]
+)
 def test_a_setting_that_no_column_describes_gives_a_doubt(flags, tmp_path):
     found = read(tmp_path, f"torchrun --nproc_per_node 4 pretrain_gpt.py {GPT} {flags}")
     assert not found.unsettled and "job.sh, line 1" in found.row["doubt"]
@@ -149,6 +153,46 @@ def test_a_script_is_followed_into_its_config_and_its_flags_win(tmp_path):
     row = read(tmp_path, 'C=titan.toml bash "$(dirname "$0")/inner.sh" --parallelism.tensor-parallel-degree 2').row
     assert (row["trainer"], row["tp"], row["dp"], row["seq_len"]) == ("torchtitan", 2, 4, 4096)
     assert str(read(tmp_path, "C=gone.toml ./inner.sh").unsettled["tp"]) == "job.sh, line 1: gone.toml is not here"
+
+
+@pytest.mark.parametrize(
+    ("command", "columns"),
+    [
+        (
+            "python -m torchtitan.train --job.config_file titan.toml --activation_checkpoint.mode none",
+            {"recompute": "none"},
+        ),
+        (
+            "python -m torchtitan.train --job.config_file titan.toml --compile.enable --compile.no-enable",
+            {"compile": False},
+        ),
+        (
+            "python -m torchtitan.train --job.config_file titan.toml --parallelism.tensor_parallel_degree 16",
+            {"dtype": "fp32"},
+        ),
+        ("llamafactory-cli train llama_factory.yaml lora_rank=4 cutoff_len=64", {"lora_rank": 4, "seq_len": 64}),
+        (
+            f"accelerate launch --use_deepspeed --deepspeed_config_file zero3.json t.py {TRAINER}",
+            {"zero_stage": 3, "offload": "optimizer"},
+        ),
+        (f"accelerate launch --use_fsdp --fsdp_sharding_strategy 2 t.py {TRAINER}", {"zero_stage": 2}),
+    ],
+)
+def test_a_command_overrules_or_completes_its_config(command, columns, tmp_path):
+    shutil.copytree(EXAMPLES, tmp_path, dirs_exist_ok=True)
+    row = read(tmp_path, command, gpus=16).row
+    assert {name: row.get(name) for name in columns} == columns
+
+
+@pytest.mark.parametrize("name", ["titan_older.toml", "nanotron.yaml"])
+def test_a_gpu_count_that_contradicts_the_degrees_is_refused(name):
+    with pytest.raises(InputError, match="its degrees need 16 GPUs, and it is given 32"):
+        read_job(EXAMPLES / name, Supplied({"gpus": 32}))
+
+
+def test_flags_that_a_comment_cuts_off_are_named(tmp_path):
+    row = read(tmp_path, f"python p.py {GPT} \\\n # --swiglu \\\n --fp8-format hybrid", gpus=1).row
+    assert row["fp8"] == "none" and "line 3: these flags follow the end of a command" in row["doubt"]
 
 
 def test_a_deepspeed_config_alone_gives_what_it_has(tmp_path):

@@ -1,11 +1,12 @@
 """The advice on one job: whether it fits, how fast it is, and what to change."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from meshsweep.advice.case import Case
 from meshsweep.advice.layouts import Neighbourhood, Outlook, broken_rules
 from meshsweep.advice.symptoms import symptoms
+from meshsweep.plan.optimum import fastest
 from meshsweep.plan.space import Space, experiment_of
 from meshsweep.predict.prediction import gain_interval, predict_rows
 from meshsweep.search.best import predicted_rows
@@ -21,6 +22,7 @@ ADVICE_COLUMNS: dict[str, type] = {
 }
 # A job is far slower than predicted beyond its interval, or else from this ratio on.
 _FAR_SLOWER = 1.5
+_NARROW_BEAM = 4
 
 
 class Step(NamedTuple):
@@ -59,6 +61,18 @@ def _job_row(case: Case) -> Row:
     }
 
 
+def _other_remedies(space: Space) -> str:
+    """For a job that no change of its own settings makes fit."""
+    remedies: list[str] = []
+    for axis in (axis for axis in ("zero_stage", "offload", "tp", "pp") if axis in space.limits and not remedies):
+        wider = replace(space, limits={name: values for name, values in space.limits.items() if name != axis})
+        if (ranking := fastest(wider, beam=_NARROW_BEAM).ranking) and ranking[0].fits:
+            remedies.append(f"with {axis}: {getattr(ranking[0].run.layout, axis)}, which you must set up yourself")
+    remedies += [f"on {enough.run.layout.gpus} GPUs"] if (enough := fewest_gpus(space)) else []
+    others = f"It would fit {'; or '.join(remedies)}" if remedies else "Nor does a larger GPU count help"
+    return f"No change of the job's own settings is likely to make it fit. {others}."
+
+
 def advise(case: Case, count: int) -> Advice:
     own = _job_row(case)
     own_s, measured_s, fits = (
@@ -80,7 +94,9 @@ def advise(case: Case, count: int) -> Advice:
         found = near.fastest(count, own_s if fits else None)
     found = found or []
     remarks = [
-        f"The trainer may refuse the job as it is: {rule.reason}." for rule in broken if not (is_lenient or measured_s)
+        f"The job breaks a rule that the advised layouts keep: {rule.reason}."
+        for rule in broken
+        if not (is_lenient or measured_s)
     ]
 
     def step(before: Outlook, after: Outlook) -> Step:
@@ -99,10 +115,7 @@ def advise(case: Case, count: int) -> Advice:
         )
     way = near.way_to(found[0], own_s if fits else None) if found else []
     cure = None if fits else near.nearest_that_fits(found)
-    if not (fits or cure) and (enough := fewest_gpus(near.space)):
-        remarks.append(
-            f"No layout of this job is likely to fit; the smallest count that fits is {enough.run.layout.gpus} GPUs."
-        )
+    remarks += [] if fits or cure else [_other_remedies(near.space)]
     if found and case.format and case.job.path:
         remarks += filter(None, [case.format.checkpoint_remark(case.job, case.run, found[0].run)])
     steps = list(map(step, [start, *way], way))

@@ -53,11 +53,11 @@ def allowed_values(case: Case) -> dict[str, Sequence[Any] | None]:
     return {name: opened.get(name, (getattr(run.layout, name),)) for name in FREE_AXES}
 
 
-def broken_rules(case: Case) -> list[Rule]:
-    """Those of the trainer's rules that the job itself does not keep."""
+def broken_rules(case: Case, run: Run | None = None) -> list[Rule]:
+    """The trainer's rules that a run does not keep. By default, that is the job itself."""
     experiment = experiment_of(case.run)
     rules = rules_for(experiment, case.site.device, case.site)
-    run = as_its_trainer_runs(case.run, experiment)
+    run = as_its_trainer_runs(run or case.run, experiment)
     return [
         rule for rule in rules if rule not in trainer_or_default(run.trainer).benchmark_rules and not rule.holds(run)
     ]

@@ -3,12 +3,14 @@
 import difflib
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from meshsweep.errors import InputError
 from meshsweep.importing.jobs import JobRow
 from meshsweep.jobs.entries import Edit
+from meshsweep.jobs.flags import is_label, key_of
 from meshsweep.plan.space import as_its_trainer_runs, experiment_of
 from meshsweep.spec.run import Run
 from meshsweep.spec.secrets import secret_spans
@@ -42,14 +44,16 @@ def _empty_words(read: JobRow) -> int:
 
 def _is_right(before: JobRow, after: JobRow, changes: Mapping[str, Any], new: Run) -> bool:
     run = run_if_described(after.row)
+    if run and new.layout.attention == before.row["attention"]:
+        # A script that loses its only flag of an old release still runs under that release's attention.
+        run = run.with_layout(replace(run.layout, attention=new.layout.attention))
     if after.unsettled or not run or _canonical(run) != _canonical(new) or after.job.differing(changes):
         return False
-    # A variable that was edited may set another number too.
-    entries = ((key, before.job.entry(key), after.job.entry(key)) for key in before.job.flags.entries)
-    moved = {
-        key for key, old, own in entries if old and type(old.value) is int and not (own and own.value == old.value)
-    }
-    return moved <= {key.replace("-", "_") for key in changes} and _empty_words(after) <= _empty_words(before)
+    # A variable that was edited may set something else too, or make the script give up.
+    entries = ((key, old, after.job.entry(key)) for key, old in before.job.flags.entries.items() if not is_label(key))
+    moved = {key for key, old, own in entries if not (own and own.text.text == old.text.text)}
+    is_as_sure = len(after.script_doubts) <= len(before.script_doubts) and _empty_words(after) <= _empty_words(before)
+    return moved <= set(map(key_of, changes)) and is_as_sure
 
 
 def patched(read: Read, changes: Mapping[str, Any], new: Run) -> Texts:
@@ -59,7 +63,7 @@ def patched(read: Read, changes: Mapping[str, Any], new: Run) -> Texts:
     held = {
         key: entry.value for key, entry in before.job.flags.entries.items() if "batch_size" in key and not entry.unknown
     }
-    held = {key: held[key] for key in held.keys() - {name.replace("-", "_") for name in changes}}
+    held = {key: held[key] for key in held.keys() - set(map(key_of, changes))}
     for at_use in (False, True):
         texts, job = Texts(), before.job
         try:

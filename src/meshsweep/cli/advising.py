@@ -50,12 +50,15 @@ def supplied_by(
 
 
 def _tell(advice: "Advice", has_tables: bool) -> None:
+    from meshsweep.predict.reasons import what_limits
     from meshsweep.report import advice_text
 
     say("\n".join([advice_text.title(advice), *advice_text.verdict(advice)]))
     if has_tables:
         say("")
         show(parts := advice_text.where_it_goes(advice), list(parts[0]))
+    else:
+        say(what_limits(advice.case.run, advice.case.as_it_is))
     say(f"\n{advice_text.recommendation(advice)}".rstrip())
     if advice.steps:
         say("The changes in order, each with its gain over those before it:")
@@ -110,9 +113,6 @@ def advise(
 
         write_advice_page(found.advice, report)
         say(f"Report: {report}")
-    if sweep:
-        write_atomic(sweep, found.sweep(f"results-{sweep.stem}"))
-        say(f"Wrote {sweep}. Check it, and start it with: meshsweep run --configfile {shlex.quote(str(sweep))}")
     if patch:
         content, root = diff(found.patched())
         write_atomic(patch, content)
@@ -120,3 +120,6 @@ def advise(
         elsewhere = f"-d {shlex.quote(str(root))} " * (root != Path.cwd().resolve())
         command = f"patch -p1 {'--binary ' * (has_returns)}{elsewhere}< {shlex.quote(str(patch))}"
         say(f"Wrote {patch}. Apply it with: {command}" if content else f"Wrote {patch}, which is empty.")
+    if sweep:
+        write_atomic(sweep, found.sweep(f"results-{sweep.stem}"))
+        say(f"Wrote {sweep}. Check it, and start it with: meshsweep run --configfile {shlex.quote(str(sweep))}")

@@ -98,7 +98,7 @@ def best(
     ] = LIKELY_TO_FIT,
     train_tokens: Annotated[str | None, _option("Of the whole training, such as 15T, for its days and cost.")] = None,
     deadline_days: Annotated[float | None, _option("Names the cheapest choice that is done in time.")] = None,
-    budget: Annotated[float | None, _option("The most that the training may cost, in the price's currency.")] = None,
+    budget: Annotated[str | None, _option("The most that the training may cost, such as 500K.")] = None,
     gpu_hour_price: Annotated[list[float] | None, _option("One for each --system.")] = None,
     gpu_power_w: Annotated[list[float] | None, _option("One for each --system. By default, the preset's.")] = None,
     gpu_mtbf_hours: Annotated[float | None, _option("GPU-hours between two failures.")] = None,
@@ -129,7 +129,7 @@ def best(
     ]
     length, tokens, samples = map(_one_or_more, (seq_len, global_batch_tokens, global_batch_size))
     axes = _axes([*(axis or []), *(f"lora_rank={rank}" for rank in lora_rank or [])])
-    goal, sizes = Goal(deadline_days, budget), (length, tokens, samples)
+    goal, sizes = Goal.of(deadline_days, budget), (length, tokens, samples)
     question = Question(model, gpus, sites, *sizes, trainer, fp8, axes, train_tokens, min_fit_chance, goal)
     answers, on_terminal = answering.answer(question, warn, _with_progress), sys.stdout.isatty()
     if sweep:

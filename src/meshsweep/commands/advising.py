@@ -10,7 +10,7 @@ from typing import Any
 from meshsweep.advice import patch
 from meshsweep.advice.advice import ADVICE_COLUMNS, Advice, advise
 from meshsweep.advice.case import Case
-from meshsweep.advice.layouts import allowed_values
+from meshsweep.advice.layouts import allowed_values, broken_rules
 from meshsweep.commands.question import Question, Site, sweep_config
 from meshsweep.errors import InputError
 from meshsweep.importing.jobs import JobRow, Supplied, is_job, read_job
@@ -21,7 +21,8 @@ from meshsweep.jobs.job import CONFIG_SUFFIXES, Job
 from meshsweep.logs.nccl_tests import read_network
 from meshsweep.plan.space import as_its_trainer_runs, experiment_of
 from meshsweep.predict.machine import is_cpu, missing_for_time
-from meshsweep.predict.prediction import why_unpredictable
+from meshsweep.predict.prediction import predict, why_unpredictable
+from meshsweep.predict.reasons import duration
 from meshsweep.shell.traced import HOLE
 from meshsweep.spec.layout import AXES, FOLLOWING_AXES, FREE_AXES
 from meshsweep.spec.models.families import columns_of
@@ -29,6 +30,7 @@ from meshsweep.spec.run import Row, Run
 from meshsweep.spec.secrets import is_secret
 from meshsweep.spec.settings.experiment import model_as_typed
 from meshsweep.spec.settings.model_source import Model, find_model
+from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.soundness import join_doubts
 from meshsweep.spec.tables.columns import LAYOUT, PLANNED, PREDICTION, RESULT, SHAPE
 from meshsweep.spec.tables.csv_files import versioned
@@ -52,6 +54,7 @@ _TELLING = (
     "hidden_size",
     "recompute",
 )
+_MOST_FASTER = 3
 _OF_CLUSTER = ("partition", "account", "qos", "constraint", "exclude")
 # A sweep sizes, names and times its own jobs.
 _OF_ONE_JOB = re.compile(
@@ -159,6 +162,7 @@ class Consultation:
         ranks = read_ranks(inputs.traces, warn, raise_it)
         network = [each for path in inputs.benches for each in read_network(path)]
         case = Case(run, system, job, form, row, next(iter(inputs.logs), None), ranks, network)
+        case = _if_possible(case, warn)
         return Consultation(advise(case, count), site, read)
 
     def table(self) -> tuple[list[Row], list[str]]:
@@ -191,8 +195,30 @@ class Consultation:
         )
         options = case.format.sweep_options(case.job, run) if case.job.path else self.site.options_of(run.trainer)
         first = list(dict.fromkeys([*[own] * (not case.is_out_of_memory), *self.advice.runs[1:3]]))
+        if not (first := [each for each in first if not broken_rules(case, each)]):
+            reason = next((rule.reason for rule in broken_rules(case)), "no layout of it fits")
+            raise InputError(f"a sweep cannot run this job: {reason}")
+        options = _without_secrets(options)
+        validate(trainer_or_default(run.trainer).options, options)
         cluster = _cluster_of(case.job)
-        return sweep_config(question, first, results, "advise", _without_secrets(options), cluster)
+        return sweep_config(question, first, results, "advise", options, cluster)
+
+
+def _if_possible(case: Case, warn: Warn) -> Case:
+    """Without a measured time that this job cannot have had on this system."""
+    predicted_s = float(predict([case.run], case.as_predicted, {}).step_time_s[0])
+    if is_cpu(case.site) or not case.measured_s or case.measured_s * _MOST_FASTER > predicted_s:
+        return case
+    warn(
+        f"the measured step of {duration(case.measured_s)} is left out: "
+        f"it cannot be this job's on {case.site.name}, where {duration(predicted_s)} is predicted"
+    )
+    return replace(
+        case,
+        row={key: value for key, value in case.row.items() if key == "doubt" or key not in RESULT},
+        log=None,
+        ranks=(),
+    )
 
 
 def _run_of(row: Row, name: Path) -> Run:

@@ -64,6 +64,7 @@ class JobRow:
     unsettled: dict[str, Unknown]
     job: Job
     format: JobFormat
+    script_doubts: Sequence[Unknown]
 
     @property
     def open_points(self) -> list[str]:
@@ -143,6 +144,8 @@ def _with_batch(reading: Reading, path: Path) -> None:
         row["dp"], spare = divmod(row["gpus"], ranks)
         if spare:
             raise InputError(f"{path}: tp x pp x cp is {ranks}, which does not divide its {row['gpus']} GPUs")
+    if row.keys() >= {"dp", "global_batch_size", "batch_accumulation_per_replica"} and "micro_batch_size" not in row:
+        row["micro_batch_size"] = max(1, row["global_batch_size"] // row["dp"] // row["batch_accumulation_per_replica"])
     if not row.keys() >= {"dp", "micro_batch_size"}:
         return
     each = row["dp"] * row["micro_batch_size"]
@@ -163,8 +166,7 @@ def _read(job: Job, trainer: str, form: JobFormat, supplied: Supplied, path: Pat
         reading.take(
             gpus=lambda: launcher.gpus(processes.value if processes and type(processes.value) is int else None)
         )
-    spells_model = form.has_flags and supplied.model
-    if spells_model and not job.given("vocab_size", "padded_vocab_size"):
+    if form.has_flags and supplied.model and not job.given("vocab_size", "padded_vocab_size", "pad_vocab_size_to"):
         reading.columns.setdefault("vocab_size", find_model(supplied.model, Path()).shape.vocab_size)
     form.read(job, reading)
     reading.columns |= {
@@ -174,9 +176,9 @@ def _read(job: Job, trainer: str, form: JobFormat, supplied: Supplied, path: Pat
         shape = {name: getattr(model.shape, name) for name in columns_of(model.shape.family)}
         shape = {name: value for name, value in shape.items() if value or name == "tie_word_embeddings"}
         # A script that spells out its model is only completed.
-        shape = {name: shape[name] for name in shape.keys() & reading.unsettled.keys()} if form.has_flags else shape
-        constants = {} if form.has_flags else {"constants": model.constants.text}
-        reading.columns = shape | constants | reading.columns | {"model": model.name}
+        shape = {name: shape[name] for name in shape.keys() & reading.unsettled.keys()} if form.spells_model else shape
+        constants = {} if form.spells_model else {"constants": model.constants.text}
+        reading.columns = shape | constants | reading.columns | ({} if form.spells_model else {"model": model.name})
     elif name := reading.columns.get("model"):
         reading.columns["model"] = name_of(name)
     if "gpus" not in reading.columns:
@@ -230,7 +232,7 @@ def read_job(
         reading.unsettled |= {name: other.unsettled.get(name, why) for name in names if name in SHAPE | LAYOUT}
         reading.columns = {name: value for name, value in reading.columns.items() if name not in reading.unsettled}
     reading.doubts += map(str, remarks)
-    read = JobRow(_row_of(reading, path, system), reading.unsettled, found[0][0], found[0][2])
+    read = JobRow(_row_of(reading, path, system), reading.unsettled, found[0][0], found[0][2], remarks)
     doubt = join_doubts(*read.open_points, *reading.doubts)
     return replace(read, row=read.row | {"source": str(path)} | ({"doubt": doubt} if doubt else {}))
 

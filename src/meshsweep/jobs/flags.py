@@ -10,17 +10,22 @@ from meshsweep.shell.traced import HOLE, Span, Traced, Unknown
 _FLAG = re.compile(r"--([A-Za-z][\w.:-]*)(=|$)")
 # As LLaMA-Factory takes them after a config file.
 _OVERRIDE = re.compile(r"([a-z]\w*)(=)")
-_WORDS = {"true": True, "false": False, "none": None}
+_WORDS = {"true": True, "false": False}
 
 
 def key_of(name: str) -> str:
     return name.replace("-", "_")
 
 
+def is_label(key: str) -> bool:
+    """Whether a flag only names a run or its logs, and so may follow the layout."""
+    return bool(re.search(r"wandb|tensorboard|run_name|logging_dir|exp_name", key))
+
+
 def _typed(text: str) -> Any:
     if re.fullmatch(r"-?[0-9][0-9_]{0,17}", text):
         return int(text.replace("_", ""))
-    return _WORDS.get(text.lower(), text)
+    return None if text == "None" else _WORDS.get(text.lower(), text)
 
 
 def spelled(name: str, value: Any) -> str:
@@ -39,7 +44,9 @@ class Flags:
         names: dict[str, Traced] = {}
         values = self.operands
         for word in words:
-            if match := _FLAG.match(word.text) or (not self.words and _OVERRIDE.match(word.text)):
+            if match := _FLAG.match(word.text) or (
+                all(name.text[0] != "-" for name in names.values()) and _OVERRIDE.match(word.text)
+            ):
                 key = key_of(match[1])
                 names[key] = word[: match.end(1)]
                 self.words[key] = [word[match.end() :]] if match[2] else []
@@ -51,17 +58,27 @@ class Flags:
         for key, given in self.words.items():
             typed = [_typed(word.text) for word in given]
             value = tuple(typed) if len(typed) > 1 else typed[0] if typed else True
-            self.entries[key] = Entry(value, names[key], Traced.joined(given, " "))
+            # torchtitan turns a switch off as --compile.no-enable.
+            value = False if ".no_" in key else value
+            self.entries[key.replace(".no_", ".")] = Entry(value, names[key], Traced.joined(given, " "))
+
+    def _is_shared(self, entry: Entry, changes: Mapping[str, Any]) -> bool:
+        """Whether its value is also part of one that must stay, such as the path of a checkpoint."""
+        own = {origin.spans[0] for origin in entry.text.origins if origin.spans}
+        changing = set(map(key_of, changes))
+        others = (other for key, other in self.entries.items() if key not in changing and not is_label(key))
+        return any(origin.spans and origin.spans[0] in own for other in others for origin in other.text.origins)
 
     def edits(self, changes: Mapping[str, Any], at_use: bool) -> list[Edit]:
         edits, added = [], []
         for name, value in changes.items():
             if not (entry := self.entries.get(key_of(name))):
                 added.append(spelled(name, value))
-            elif value is None or (value is False and not entry.text):
+            elif value is None or (isinstance(value, bool) and not entry.text):
                 edits += _removal(entry)
             else:
-                edits += replacement(entry, " ".join(map(str, value if isinstance(value, tuple) else [value])), at_use)
+                text = " ".join(map(str, value if isinstance(value, tuple) else [value]))
+                edits += replacement(entry, text, at_use or self._is_shared(entry, changes))
         gone = {key_of(name) for name, value in changes.items() if value is None or value is False}
         kept = [entry.key.span for key, entry in self.entries.items() if key not in gone and not entry.key.unknown]
         # New flags get lines of their own if the others have, and go beside the batch's.

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from meshsweep.jobs.entries import Unsettled
 from meshsweep.jobs.flags import Flags
 from meshsweep.jobs.header import Request, slurm_options
+from meshsweep.shell.files import locate
 from meshsweep.shell.script import Command
 from meshsweep.shell.traced import HOLE, Traced, Unknown
+from meshsweep.text import read_text
 
 _TORCHRUN = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
 _LAUNCHER_MODULES = (*_TORCHRUN, "accelerate.commands.launch", "deepspeed.launcher.launch", "deepspeed.launcher.runner")
@@ -68,6 +70,16 @@ class Launcher:
     def _nodes(self, given: Traced | None, default: int | None = 1) -> int:
         return self._number(given, self.request.nodes if given or not default else default, "nodes")
 
+    def gpus_per_node(self) -> int:
+        given = self._flag("nproc_per_node", "num_gpus", "num_accelerators")
+        return self._number(given, self._visible, "GPUs in a node")
+
+    def _slots(self) -> list[int]:
+        """Of each host in DeepSpeed's host file, if that is there."""
+        path = (name := self._flag("hostfile")) and locate(name, self._state.folder)
+        text = read_text(path, limit_mib=1) if path and path.is_file() else ""
+        return [int(count) for count in re.findall(r"^[^#\s]+\s+slots=([1-9][0-9]{0,3})\b", text, re.MULTILINE)]
+
     def gpus(self, of_accelerate: int | None) -> int:
         """Raises Unsettled. `of_accelerate` is the number of processes in accelerate's config file."""
         names, request = self._names, self.request
@@ -86,8 +98,10 @@ class Launcher:
                 r"[\w.-]+:\d+(,\d+)*(@[\w.-]+:\d+(,\d+)*)*", listed.text
             ):
                 return listed.text.count(",") + listed.text.count(":")
-            each = self._number(self._flag("num_gpus", "num_accelerators"), self._visible, "GPUs in a node")
-            return each * self._nodes(self._flag("num_nodes"), None if "hostfile" in self.flags.words else 1)
+            if (slots := self._slots()) and not self._flag("num_nodes", "exclude"):
+                return len(slots) * self.gpus_per_node() if self._flag("num_gpus") else sum(slots)
+            nodes = self._nodes(self._flag("num_nodes"), None if "hostfile" in self.flags.words else 1)
+            return self.gpus_per_node() * nodes
         if {"mpirun", "mpiexec"} & set(names):
             after = (word for name, word in zip(names, self._words[1:], strict=False) if name in ("-n", "-np", "--np"))
             return self._number(next(after, None), (request.nodes or 0) * (request.gpus_per_node or 0), "ranks")

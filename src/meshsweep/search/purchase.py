@@ -12,6 +12,7 @@ from meshsweep.results.training_cost import days_in_all
 from meshsweep.results.words import rounded
 from meshsweep.search.best import Answer
 from meshsweep.spec.run import Row
+from meshsweep.spec.settings.values import parse_count
 
 # Sizes nearby are tried where a step loses this share, and named where a GPU does this much more with them.
 _WASTEFUL, _MUCH_BETTER = 0.25, 0.15
@@ -22,6 +23,13 @@ _NARROW_BEAM = 4
 class Goal:
     deadline_days: float | None = None
     budget: float | None = None  # in the currency of the prices
+
+    @staticmethod
+    def of(deadline_days: float | None, budget: float | str | None) -> "Goal":
+        try:
+            return Goal(deadline_days, parse_count(budget) if isinstance(budget, str) else budget)
+        except ValueError as error:
+            raise InputError(f"budget: {error}") from None
 
     def check(self, has_tokens: bool, has_prices: bool) -> None:
         for name, value in (("deadline_days", self.deadline_days), ("budget", self.budget)):
@@ -65,7 +73,7 @@ def cheapest(winners: Sequence[Row], goal: Goal) -> list[Row]:
 
 def purchase_words(winners: Sequence[Row], goal: Goal) -> list[str]:
     priced = [row for row in winners if row.get("days_to_train") and row.get("goodput") != 0]
-    limits = [f"in {goal.deadline_days:g} days"] if goal.deadline_days else []
+    limits = [f"in {goal.deadline_days:g} day{'s' * (goal.deadline_days != 1)}"] if goal.deadline_days else []
     limits += [f"within a budget of {goal.budget:,.0f}"] if goal.budget else []
     if not priced or not (limits or len(priced) > 1):
         return []

@@ -237,12 +237,14 @@ class Expander:
             chosen = [Traced(), *values] if name in "@*" else values
             chosen = chosen[self._slice(whole(operand()), len(chosen), span)]
             return [Part(each, is_quoted, bool(place)) for place, each in enumerate(chosen)]
-        if is_list or len(value) > _LONGEST_MATCHED:
+        if is_list or (len(value) > _LONGEST_MATCHED and sign[0][0] in "#%"):
             raise not_understood
-        _known(value)
+        # Tidying the blanks of a list of arguments leaves its unknown words as they are.
+        if not (sign[0] == "//" and whole(operand()).text[:1].isspace()):
+            _known(value)
         if sign[0] == ":":
             return [Part(value[self._slice(whole(operand()), len(value), span)], is_quoted)]
-        if (changed := _edited(value, sign[0], operand(), span)) is None:
+        if (changed := _edited(value, sign[0], operand())) is None:
             raise not_understood
         return [Part(changed, is_quoted)]
 
@@ -260,12 +262,12 @@ def _known(value: Traced) -> str:
     return value.text
 
 
-def _edited(value: Traced, sign: str, operand: list[Part], span: Span | None) -> Traced | None:
+def _edited(value: Traced, sign: str, operand: list[Part]) -> Traced | None:
     """For the operators that change the case, cut off an end, or replace. None for a pattern that is too rich."""
     text, pattern = value.text, pattern_of(operand)
     if sign[0] in "^,":
         count = len(text) if len(sign) > 1 else 1
-        return Traced.made((str.upper if sign[0] == "^" else str.lower)(text[:count]) + text[count:], span)
+        return Traced.made((str.upper if sign[0] == "^" else str.lower)(text[:count]) + text[count:])
     if sign[0] in "#%":
         cuts = range(len(text) + 1)[:: 1 if sign in ("#", "%%") else -1]
         if sign[0] == "#":
@@ -276,4 +278,8 @@ def _edited(value: Traced, sign: str, operand: list[Part], span: Span | None) ->
     old, _, new = marked.partition("\0")
     if re.search(r"[*?\[]|^[#%]", old):
         return None
-    return Traced.made(text.replace(old, new.replace("\0", "/"), -1 if sign == "//" else 1), span) if old else value
+    pieces, start = [], 0
+    for match in list(re.finditer(re.escape(old), text))[: None if sign == "//" else 1] if old else ():
+        pieces += [value[start : match.start()], Traced.made(new.replace("\0", "/"))]
+        start = match.end()
+    return Traced.joined([*pieces, value[start:]])

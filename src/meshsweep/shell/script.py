@@ -51,7 +51,7 @@ class _Interpreter(Statements):
         given = [*node.children_by_field_name("name"), *node.children_by_field_name("argument"), *more]
         words = [word for child in given for word in self.expander.words(child)]
         if node.has_error:
-            self.unparsed.append(self.expander.unknown_at(node, "this command is not wholly understood"))
+            self.doubts.append(self.expander.unknown_at(node, "this command is not wholly understood"))
         before, exported, outer = dict(self.state.variables), self.state.exported, self.given
         self.run_all(assignments)
         if not words:
@@ -71,6 +71,8 @@ class _Interpreter(Statements):
 
     def _execute(self, words: list[Traced]) -> Outcome:
         name, rest = words[0].text, words[1:]
+        if name.startswith("--"):
+            self.doubts.append(Unknown("these flags follow the end of a command, and never reach it", words[0].start))
         if name in self.functions:
             return self._call(name, rest)
         if name in ("exit", "return", "break", "continue"):
@@ -169,7 +171,7 @@ class _Interpreter(Statements):
         if _OF_SOFTWARE.search(name.text.rpartition("/")[2]) or name.text.startswith("/etc/"):
             return
         if not (found := self._script(name)):
-            self.unparsed.append(Unknown("the file that it sources is not here", name.start))
+            self.doubts.append(Unknown("the file that it sources is not here", name.start))
             return
         self.state.variables |= {ARGUMENTS: array(arguments)} if arguments else {}
         self.run_script(*found)
@@ -221,7 +223,7 @@ def evaluate(
     try:
         interpreter.run_script(str(path.resolve()), files.read(path))
     except Jump as jump:
-        interpreter.unparsed += [] if interpreter.trainings else [jump.why]
+        interpreter.doubts += [] if interpreter.trainings else [jump.why]
     except RecursionError:
         raise InputError(f"{path}: the script is past the limit of {MAX_NESTING} levels of nesting") from None
-    return Script(interpreter.trainings, list(dict.fromkeys(interpreter.unparsed)))
+    return Script(interpreter.trainings, list(dict.fromkeys(interpreter.doubts)))

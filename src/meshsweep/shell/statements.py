@@ -33,7 +33,7 @@ class Statements:
     def __init__(self, state: State) -> None:
         self.state, self.source, self.expander = state, Traced(), Expander(self)
         self.functions: dict[str, tuple[Node, Traced]] = {}
-        self.unparsed: list[Unknown] = []
+        self.doubts: list[Unknown] = []
         self.given: Traced | None = None  # the standard input
         self.printed: list[Traced] = []
         self.starts = 0  # of trainings, so far
@@ -69,7 +69,7 @@ class Statements:
         self._nesting += 1
         try:
             if node.is_error and not any(child.has_error for child in node.children):
-                self.unparsed.append(self.expander.unknown_at(node, "this part of the script is not understood"))
+                self.doubts.append(self.expander.unknown_at(node, "this part of the script is not understood"))
             handler: Callable[[Node], Outcome] | None = getattr(self, f"_{node.type}", None)
             return handler(node) if handler else self.run_all(node.named_children)
         finally:
@@ -91,6 +91,7 @@ class Statements:
                 result = way()
             except Jump as jump:
                 if jump.word == "exit" and self.starts == starts:
+                    self.doubts += [jump.why] if outcome.holds is not None and not outcome.is_assumed else []
                     return None
                 if outcome.holds is not None:
                     raise

@@ -55,6 +55,8 @@ class JobFormat:
     has_own_limits: ClassVar[bool] = False
     # Whether a job is a command's flags, and not a config's keys.
     has_flags: ClassVar[bool] = False
+    # Whether a job gives its model's sizes, and not its name.
+    spells_model: ClassVar[bool] = False
     # Whether changes are spelled in it where there is only a log.
     is_usual: ClassVar[bool] = True
 

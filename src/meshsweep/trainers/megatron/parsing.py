@@ -16,6 +16,7 @@ Given = Mapping[str, str]
 _OF_FORKS = re.compile(
     r"deepspeed.*|zero_stage|checkpoint_activations|model_parallel_size|attention_head_type|glu_activation"
     r"|num_key_value_heads|num_attention_heads_kv|use_flash_attn_.*|no_pipeline_parallel|DDP_impl|use_rms_norm"
+    r"|data_impl|checkpoint_num_layers|log_batch_size_to_tensorboard|pad_vocab_size_to"
 )
 _DEFAULTS = {
     **dict.fromkeys(("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"), "1"),
@@ -32,6 +33,7 @@ _OTHER_NAMES = {
     "encoder_num_layers": ("num_layers", ""),
     "encoder_seq_length": ("seq_length", ""),
     "ds_sequence_parallel_size": ("context_parallel_size", ""),
+    "pad_vocab_size_to": ("padded_vocab_size", ""),
     "fp8_format": ("fp8", ""),
     "fp4_format": ("fp4", ""),
     "disable_bias_linear": ("add_bias_linear", "False"),
@@ -44,6 +46,51 @@ _OTHER_NAMES = {
     "torch_fsdp2_no_reshard_after_forward": ("torch_fsdp2_reshard_after_forward", "False"),
     **{f"use_flash_attn_{kind}": ("use_flash_attn", "True") for kind in ("v1", "v2", "triton", "builder")},
 }
+# The columns of the flags that the table of settings lacks, since we never write or refuse them.
+_MORE_COLUMNS = {
+    "zero_stage": r"zero_stage|deepspeed",
+    "num_key_value_heads": r"num_key_value_heads|attention_head_type|num_attention_heads_kv|num_kv_heads",
+    "attention": r"use_flash_attn_.*|transformer_impl",
+    "family": r"glu_activation|use_rms_norm",
+    "vocab_size": "pad_vocab_size_to|extra_vocab_size",
+    "cp": "ds_sequence_parallel_size",
+    "pp": "no_pipeline_parallel",
+    "ep": "moe_expert_parallel_size",
+    "num_experts_per_tok": "topk|expert_interval",
+    "tie_word_embeddings": "no_tie_embed_logits",
+    "global_batch_size": "gas",
+    "mtp_layers": "mtp_num_layers",
+    "optimizer": r"optimizer|exp_avg(_sq)?_dtype",
+    "offload": r"optimizer_cpu_offload|optimizer_offload_fraction|cpu_optimizer|cpu_offloading_num_layers",
+    "cuda_graphs": r"(enable|external)_cuda_graph|cuda_graph_impl",
+    "ep_overlap": "overlap_moe_expert_parallel_comm",
+    "recompute_modules": "recompute_modules",
+    "layer_stack": r"hybrid_.*pattern|experimental_attention_variant|(linear|mamba|dsa)_.*|attention_output_gate",
+}
+# Our own flags may differ from these, or lack them, in a run that they describe rightly.
+_TOLD_BY_COLUMNS = frozenset(
+    (
+        *("max_position_embeddings", "num_query_groups", "group_query_attention", "use_flash_attn", "kv_channels"),
+        *("attention_backend", "recompute_activations", "recompute_method", "recompute_num_layers", "cp_comm_type"),
+        *("sequence_parallel", "expert_model_parallel_size", "expert_tensor_parallel_size", "overlap_param_gather"),
+        *("encoder_num_layers", "encoder_seq_length", "moe_layer_freq", "moe_router_score_function", "fp8_recipe"),
+        *("accumulate_allreduce_grads_in_fp32", "num_virtual_stages_per_pipeline_rank", "use_distributed_optimizer"),
+    )
+)
+# The flags that change a column and take no value.
+SWITCHES = re.compile(
+    r"(use|no|disable|add|untie|account|enable|overlap|accumulate)_.*|recompute_activations|bf16|fp16|swiglu|deepspeed"
+    r"|sequence_parallel|group_query_attention|checkpoint_activations|qk_layernorm|multi_latent_attention|quick_geglu"
+    r"|tp_comm_overlap|grad_reduce_in_bf16|cross_entropy_loss_fusion|cpu_optimizer|optimizer_cpu_offload"
+    r"|moe_(router_force_load_balancing|shared_expert_gate|enable_deepep|layer_recompute)|attention_output_gate"
+    r"|external_cuda_graph|torch_fsdp2_no_reshard_after_forward|decrease_batch_size_if_needed"
+)
+
+
+def column_of(key: str) -> str:
+    """The column that a flag of Megatron-LM or of a fork changes, if there is one."""
+    own = (column for column, pattern in _MORE_COLUMNS.items() if re.fullmatch(pattern, key))
+    return next(own, "") or controlled_column(key.replace("_", "-"))
 
 
 def is_fork(names: Sequence[str] | Given) -> bool:
@@ -70,6 +117,7 @@ def _sizes(given: Arguments, gpus: int | None) -> dict[str, object]:
     hidden, tp = given.count("hidden_size") or 0, given.count("tensor_model_parallel_size") or 1
     pp, cp = given.count("pipeline_model_parallel_size") or 1, given.count("context_parallel_size") or 1
     dp, size = (gpus or 0) // (tp * pp * cp), given.count("vocab_size") or 0
+    size += bool(size) * (given.count("extra_vocab_size") or 0)
     multiple = (given.count("make_vocab_size_divisible_by") or 1) * tp
     width = given.count("ffn_hidden_size") or (8 * hidden // 3 // 64 * 64 if given.is_on("swiglu") else 4 * hidden)
     pattern = given.get("hybrid_layer_pattern", "").partition("/")[0].replace("|", "")
@@ -123,15 +171,3 @@ def contradictions(words: Sequence[str], run: Run) -> list[tuple[str, str]]:
             agrees = name in _TOLD_BY_COLUMNS and columns(ours | {name: value}) == usual
         found += [] if agrees else [(flag, column)]
     return found
-
-
-# Our own flags may differ from these, or lack them, in a run that they describe rightly.
-_TOLD_BY_COLUMNS = frozenset(
-    (
-        *("max_position_embeddings", "num_query_groups", "group_query_attention", "use_flash_attn", "kv_channels"),
-        *("attention_backend", "recompute_activations", "recompute_method", "recompute_num_layers", "cp_comm_type"),
-        *("sequence_parallel", "expert_model_parallel_size", "expert_tensor_parallel_size", "overlap_param_gather"),
-        *("encoder_num_layers", "encoder_seq_length", "moe_layer_freq", "moe_router_score_function", "fp8_recipe"),
-        *("accumulate_allreduce_grads_in_fp32", "num_virtual_stages_per_pipeline_rank", "use_distributed_optimizer"),
-    )
-)

@@ -4,8 +4,10 @@ import math
 from collections.abc import Collection
 from typing import Any
 
+from meshsweep.errors import InputError
 from meshsweep.jobs.documents import flattened
 from meshsweep.jobs.job import Job
+from meshsweep.shell.traced import Unknown
 from meshsweep.spec.run import Run
 from meshsweep.trainers.job_format import JobFormat, OpenAxes, Reading, changed_axes, difference
 from meshsweep.trainers.nanotron.constants import SIZES
@@ -18,6 +20,8 @@ _KEYS = {setting.column: setting.key for setting in SETTINGS if setting.value ==
 
 
 class NanotronJob(JobFormat):
+    spells_model = True
+
     def recognizes(self, keys: Collection[str]) -> bool:
         return "tokens.micro_batch_size" in keys or "parallelism.pp_engine" in keys
 
@@ -31,10 +35,14 @@ class NanotronJob(JobFormat):
             cp_mode=lambda: "ring" if reading.need("cp") > 1 else None,
             qkv_bias=lambda: job.is_on(f"{MODEL}.attention_bias") or None,
         )
-        stated = reading.columns.pop("gpus", None)
-        reading.take(gpus=lambda: math.prod(map(reading.need, ("dp", "tp", "pp", "cp"))))
-        if stated not in (None, reading.columns.get("gpus")):
-            reading.doubts.append(f"the job starts {stated} ranks, which is not its dp x tp x pp")
+        if reading.columns.keys() >= {"dp", "tp", "pp", "cp"}:
+            ranks = math.prod(map(reading.need, ("dp", "tp", "pp", "cp")))
+            if (gpus := reading.columns.setdefault("gpus", ranks)) != ranks:
+                raise InputError(
+                    f"{job.path}: its degrees need {ranks} GPUs, and it is given {gpus}; change one or the other"
+                )
+        if any(key.startswith(f"{MODEL}.moe_config.") for key in job.keys):
+            reading.unsettled["num_experts"] = Unknown("nanotron's moe_config is not read")
         for setting in changed(SETTINGS, config):
             reading.doubt(job, setting.key) if setting.column != "qkv_bias" else None
         reading.doubt_unless(job, {"parallelism.expert_parallel_size": (1,), f"{MODEL}._use_doc_masking": (False,)})

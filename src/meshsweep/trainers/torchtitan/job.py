@@ -1,15 +1,18 @@
 """A user's own TOML for torchtitan, from its releases up to 0.2, with the flags that overrule it."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
 from typing import Any
 
+from meshsweep.errors import InputError
 from meshsweep.jobs.documents import flattened, nested
 from meshsweep.jobs.entries import Unsettled
 from meshsweep.jobs.job import Job
 from meshsweep.shell.traced import Unknown
 from meshsweep.spec.rules import Rule
 from meshsweep.spec.run import Run
+from meshsweep.spec.settings.model_source import find_model
 from meshsweep.trainers.job_format import JobFormat, OpenAxes, Reading, changed_axes, difference
 from meshsweep.trainers.settings import written
 from meshsweep.trainers.torchtitan.flavors import flavor_shape
@@ -37,6 +40,13 @@ def _spellings(key: str) -> tuple[str, ...]:
     return key, *_OLDER.get(key, ()), *moved
 
 
+def _settled(find: Callable[[], int | None]) -> int | None:
+    try:
+        return find()
+    except Unsettled:
+        return None
+
+
 def _degree(job: Job, column: str) -> int:
     return int(job.count(*_spellings(_KEYS[column]), default=1))
 
@@ -45,6 +55,7 @@ def _fp8(job: Job) -> str:
     converters = str(job.get("model.converters", default=""))
     if "mx" in converters:
         return "mxfp8"
+    converters += " float8" * bool(job.get("training.fp8_linear", default=""))
     if "float8" not in converters and not job.is_on("float8.enable_float8_linear", "training.enable_float8_linear"):
         return "none"
     recipe = job.get("quantize.linear.float8.recipe_name", "float8.recipe_name", default="")
@@ -71,7 +82,11 @@ def _virtual_stages(job: Job, reading: Reading) -> int:
     points = job.get(*_spellings("parallelism.pipeline_parallel_split_points"), default=None)
     stages = len(listed) if isinstance(listed, list) else len(points) + 1 if isinstance(points, list) and points else 0
     if not stages and job.given(key := "parallelism.pipeline_parallel_layers_per_stage"):
-        raise Unsettled(Unknown("it follows from the layers of a stage", job.place_of(key)))
+        if not reading.model:
+            raise Unsettled(Unknown("it follows from the model's layers", job.place_of(key)))
+        ends = (f"parallelism.pipeline_parallel_{end}_stage_less_layers" for end in ("first", "last"))
+        layers = find_model(reading.model, Path()).shape.num_hidden_layers
+        stages = math.ceil((layers + sum(job.count(end, default=1, least=0) for end in ends)) / job.count(key))
     is_looped = reading.need("pp_schedule") in ("interleaved", "zero_bubble")
     return max(1, stages // int(reading.need("pp")) or 2) if is_looped else 1
 
@@ -98,6 +113,20 @@ class TorchtitanJob(JobFormat):
             reshards = job.get(*_spellings(_KEYS["zero_stage"]), default="") != "never"
             return 0 if shards() == 1 and need("cp") == 1 else 3 if reshards else 2
 
+        def dtype() -> str:
+            stated = _choice(job, "training.mixed_precision_param", {"bfloat16": "bf16", "float32": "fp32"}, "bfloat16")
+            if (
+                stated == "bf16"
+                and not need("zero_stage")
+                and others() > 1
+                and job.get("training.dtype", default="") != "bfloat16"
+            ):
+                reading.doubts.append(
+                    "it trains in fp32, since torchtitan mixes precisions with tp or pp only under FSDP"
+                )
+                return "fp32"
+            return stated
+
         def accumulation() -> int | None:
             local = job.count(*_spellings(_LOCAL_BATCH), default=8)
             return None if "global_batch_size" in reading.columns else local // need("micro_batch_size") or 1
@@ -105,14 +134,23 @@ class TorchtitanJob(JobFormat):
         take(**{name: lambda name=name: _degree(job, name) for name in ("tp", "pp", "cp", "ep")})
         if "gpus" not in reading.columns:
             take(gpus=lambda: (count := shards()) and count * replicas() * others())
+        elif not reading.unsettled.keys() & {"tp", "pp", "cp"} and (
+            ranks := (_settled(shards) or 0) * (_settled(replicas) or 0) * others()
+        ) not in (0, need("gpus")):
+            raise InputError(
+                f"{job.path}: its degrees need {ranks} GPUs, and it is given {need('gpus')}; change one or the other"
+            )
+        take(model=lambda: f"{job.get('model.name', default='llama3')}-{job.get('model.flavor', default='debugmodel')}")
+        if name := reading.columns.get("model"):
+            reading.model = flavor_shape(*name.split("-", 1))
+            if not reading.model:
+                reading.unsettled["model"] = Unknown(f"the flavor {name[:60]} is unknown", job.place_of("model.flavor"))
         schedules = {theirs.lower(): ours for ours, theirs in SCHEDULES.items()}
         take(
             seq_len=lambda: job.count("training.seq_len", default=2048),
-            dtype=lambda: _choice(
-                job, "training.mixed_precision_param", {"bfloat16": "bf16", "float32": "fp32"}, "bfloat16"
-            ),
-            attention=lambda: "flash" if need("dtype") == "bf16" else "plain",
             zero_stage=zero_stage,
+            dtype=dtype,
+            attention=lambda: "flash" if need("dtype") == "bf16" else "plain",
             zero_group_size=lambda: (
                 (need("zero_stage") and replicas() > 1 and (shards() or need("gpus")) * need("cp")) or None
             ),
@@ -138,11 +176,6 @@ class TorchtitanJob(JobFormat):
             offload=lambda: "all" if job.is_on("training.enable_cpu_offload") else "none",
             master_weights=lambda: job.get("training.dtype", default="") != "bfloat16" or need("dtype") != "bf16",
         )
-        take(model=lambda: f"{job.get('model.name', default='llama3')}-{job.get('model.flavor', default='debugmodel')}")
-        if name := reading.columns.get("model"):
-            reading.model = flavor_shape(*name.split("-", 1))
-            if not reading.model:
-                reading.unsettled["model"] = Unknown(f"the flavor {name[:60]} is unknown", job.place_of("model.flavor"))
         described = {setting.key for setting in (*SETTINGS_02, *OF_STATE)} | {"model.converters"}
         reading.doubt_unless(job, {key: values for key, values in HARMLESS.items() if key not in described})
         option = job.entry(_SELECTED)

@@ -119,7 +119,7 @@ class DeepSpeedJob(TrainerJob):
         batch = job.entry(f"{DEEPSPEED}.train_batch_size")
         if batch and type(batch.value) is int and batch.value > 0:
             reading.columns["global_batch_size"] = batch.value
-            if not job.given(ACCUMULATION):
+            if not job.given(ACCUMULATION) and "micro_batch_size" in reading.columns:
                 del reading.columns["batch_accumulation_per_replica"]
 
     def open_axes(self, job: Job, run: Run) -> OpenAxes:

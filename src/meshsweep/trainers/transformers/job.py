@@ -16,6 +16,9 @@ MICRO_BATCH, ACCUMULATION = f"{DEEPSPEED}.train_micro_batch_size_per_gpu", f"{DE
 _ZERO = f"{DEEPSPEED}.zero_optimization"
 # accelerate's config, or its flags, may hold the sharding too.
 _STAGES = (f"{_ZERO}.stage", "launcher.zero_stage", "launcher.deepspeed_config.zero_stage")
+_NAMED_BY_ACCELERATE = ("launcher.deepspeed_config_file", "launcher.deepspeed_config.deepspeed_config_file")
+# accelerate also takes FSDP's strategies by their numbers.
+_STRATEGIES = {"1": "full_shard", "2": "shard_grad_op", "3": "no_shard", "4": "hybrid_shard", "5": "hybrid_shard_zero2"}
 _FSDP_SECTIONS = ("fsdp_config.", "fsdp_config.fsdp_", "launcher.fsdp_", "launcher.fsdp_config.fsdp_")
 _KERNELS = {"flash_attention_2": "fa2", "flash_attention_3": "fa3", "fa2": "fa2", "fa3": "fa3"}
 _OF_ATTENTION = r"(q|k|v|o|out|qkv)_proj|query_key_value|c_attn|W_pack"
@@ -24,6 +27,21 @@ _OF_OPTIMIZER = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "a
 
 def _of_fsdp(name: str) -> tuple[str, ...]:
     return tuple(section + name for section in _FSDP_SECTIONS)
+
+
+def _uses_deepspeed(job: Job) -> bool:
+    is_named = job.given(DEEPSPEED, *_STAGES, *_NAMED_BY_ACCELERATE, "launcher.use_deepspeed")
+    return bool(is_named) or bool((entry := job.entry("launcher.distributed_type")) and entry.value == "DEEPSPEED")
+
+
+def _fsdp_strategy(job: Job) -> str:
+    """All that the job says of it, in lower case. Empty without FSDP."""
+    is_on = job.is_on("launcher.use_fsdp") or job.given("fsdp_version")
+    how = str(job.get("fsdp", default="") or "") or "on" * bool(
+        is_on or job.get("launcher.distributed_type", default="") == "FSDP"
+    )
+    strategy = str(job.get(*_of_fsdp("sharding_strategy"), *_of_fsdp("reshard_after_forward"), default=""))
+    return how and f"{how} {_STRATEGIES.get(strategy, strategy)}".lower()
 
 
 class TrainerJob(JobFormat):
@@ -94,21 +112,20 @@ class TrainerJob(JobFormat):
         return any(job.entry(key) and job.entry(key).value for key in self.keys["packing"])  # type: ignore[union-attr]
 
     def _zero_stage(self, job: Job) -> int:
-        if job.given(DEEPSPEED, *_STAGES, "launcher.deepspeed_config.deepspeed_config_file") or job.missing(
-            "launcher."
-        ):
-            return min(3, int(job.count(*_STAGES, default=0, least=0)))
-        how = str(job.get("fsdp", default="") or "")
-        if not how and not (job.is_on("launcher.use_fsdp") or job.given("fsdp_version")):
-            how = "true" if job.get("launcher.distributed_type", default="") == "FSDP" else ""
-            if not how:
-                return 0
-        how += str(job.get(*_of_fsdp("sharding_strategy"), *_of_fsdp("reshard_after_forward"), default=""))
-        return 0 if "no_shard" in how.lower() else 2 if re.search("grad_op|zero2|false", how.lower()) else 3
+        if _uses_deepspeed(job) or job.missing("launcher."):
+            # Without a config of DeepSpeed's own, accelerate takes stage 2.
+            return min(
+                3, int(job.count(*_STAGES, default=0 if job.given(DEEPSPEED, *_NAMED_BY_ACCELERATE) else 2, least=0))
+            )
+        how = _fsdp_strategy(job)
+        return 0 if not how or "no_shard" in how else 2 if re.search("grad_op|zero2|false", how) else 3
 
     def _offload(self, job: Job) -> str:
         def is_away(what: str) -> bool:
-            keys = f"{_ZERO}.offload_{what}.device", f"launcher.deepspeed_config.offload_{what}_device"
+            keys = (
+                f"{_ZERO}.offload_{what}.device",
+                *(f"launcher.{section}offload_{what}_device" for section in ("", "deepspeed_config.")),
+            )
             return job.get(*keys, default="none") in ("cpu", "nvme")
 
         of_fsdp = (key for key in (*_of_fsdp("offload_params"), *_of_fsdp("cpu_offload")) if job.given(key))
@@ -135,7 +152,7 @@ class TrainerJob(JobFormat):
     def read(self, job: Job, reading: Reading) -> None:
         job.follow(DEEPSPEED)
         job.follow("fsdp_config")
-        job.follow("launcher.deepspeed_config.deepspeed_config_file", under=DEEPSPEED)
+        job.follow(job.given(*_NAMED_BY_ACCELERATE) or "", under=DEEPSPEED)
         need, keys = reading.need, self.keys
 
         def dtype() -> str:
@@ -146,10 +163,11 @@ class TrainerJob(JobFormat):
             return self.recomputes(job) or job.is_on(*filter(job.given, _of_fsdp("activation_checkpointing")))
 
         def group_size() -> int | None:
-            strategy = job.given(*_of_fsdp("sharding_strategy")) or "fsdp"
-            if "hybrid" in f"{job.get('fsdp', default='')} {job.get(strategy, default='')}".lower():
+            if "hybrid" not in _fsdp_strategy(job):
+                return None
+            if not job.launcher:
                 raise Unsettled(Unknown("hybrid sharding takes the GPUs of a node", job.place_of("fsdp")))
-            return None
+            return job.launcher.gpus_per_node()
 
         reading.take(
             model=lambda: str(job.get(*keys["model"])),
@@ -179,6 +197,8 @@ class TrainerJob(JobFormat):
             reading.model = str((entry and entry.text.text == name and job.locate(entry.text)) or name)
             reading.unsettled["model"] = Unknown("", entry and entry.key.start)
         reading.doubt_unless(job, {**self.harmless, **dict.fromkeys(UNDESCRIBED, (False, "", "nccl"))})
+        if re.search(r"(?<![a-z])(dpo|grpo|ppo|kto|orpo|rloo)(?![a-z])", job.program.text.rpartition("/")[2]):
+            reading.doubts.append("the row cannot describe training on preferences or rewards")
         if "seq_len" in reading.columns and not self.has_whole_samples(job):
             reading.doubts.append("its samples are not packed, so they may be shorter than seq_len")
 
@@ -195,8 +215,11 @@ class TrainerJob(JobFormat):
             # The predictor takes ZeRO 0 for DDP, which keeps its weights in another way than DeepSpeed.
             axes["zero_stage"] = sorted({1, 2, 3, run.layout.zero_stage})
             axes |= {"offload": ("none", "optimizer", "all")} if run.layout.offload != "activations" else {}
-        elif not job.path or not (run.layout.zero_stage or job.given(DEEPSPEED) or job.given("launcher.config_file")):
-            axes |= {"zero_stage": (0, 3) if job.path else None} if self.is_usual else {}
+        elif not job.path:
+            axes["zero_stage"] = None
+        elif self.is_usual and not (run.layout.zero_stage or _uses_deepspeed(job) or job.given("launcher.config_file")):
+            # FSDP would give weights in bf16 a copy in fp32.
+            axes |= {"zero_stage": (0, 3)} if run.layout.master_weights else {}
         return axes
 
     def switch(self, job: Job, column: str, is_on: bool) -> dict[str, Any]:
