@@ -94,3 +94,42 @@ def demo(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("demo"))
     project.output = project.call("snakemake", "--cores", "all", "--config", f"results={project.results}", cwd=ROOT)
     return project
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    require(shutil.which("chromium"), "Chromium is not installed: apt-get install chromium")
+    with sync_playwright() as playwright:
+        own = playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        yield own
+        own.close()
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file, and fails the test if the page errs or asks for anything."""
+    page, troubles = browser.new_page(viewport={"width": 1300, "height": 900}), []
+    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
+    page.on("pageerror", troubles.append)
+    page.on("dialog", troubles.append)
+    page.on(
+        "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or troubles.append(request.url)
+    )
+
+    def opened(path, view=""):
+        page.goto(path.as_uri() + view)
+        if path.name != "all.html":
+            page.wait_for_selector("body.ready")
+        return page
+
+    yield opened
+    page.close()
+    assert not troubles
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """They take most of a report's time."""
+    monkeypatch.setattr("meshsweep.report.page._pictures", lambda *_: [])

@@ -1,16 +1,13 @@
 """The pages, in a real browser."""
 
 import shlex
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
-from support import ROOT, require
+from support import ROOT
 
 from meshsweep import api
 from meshsweep.errors import InputError
 from meshsweep.report import canvas
-from meshsweep.report import page as report_page
 from meshsweep.report.of_sweep import write_sweep_report
 from meshsweep.results.ranking import contests
 from meshsweep.results.tree import Tree
@@ -26,37 +23,6 @@ def row_of(name, rate, **more):
     return {"model": "m", "run_name": name, "gpus": 2, "dp": 2, "status": "completed", "tok/s/gpu": rate} | more
 
 
-@pytest.fixture(scope="module")
-def browser():
-    require(shutil.which("chromium"), "Chromium is not installed: apt-get install chromium")
-    with sync_playwright() as playwright:
-        own = playwright.chromium.launch(executable_path=shutil.which("chromium"))
-        yield own
-        own.close()
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a file, and fails the test if the page errs or asks for anything."""
-    page, troubles = browser.new_page(viewport={"width": 1300, "height": 900}), []
-    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-    page.on("pageerror", troubles.append)
-    page.on("dialog", troubles.append)
-    page.on(
-        "request", lambda request: request.url.startswith(("file:", "data:", "blob:")) or troubles.append(request.url)
-    )
-
-    def opened(path):
-        page.goto(path.as_uri())
-        if path.name != "all.html":
-            page.wait_for_selector("body.ready")
-        return page
-
-    yield opened
-    page.close()
-    assert not troubles
-
-
 def report_of(project, rows, **options):
     write_run_table(project.folder / "runs.csv", rows)
     return api.report(project.folder / "runs.csv", project.folder / "page.html", **options)
@@ -69,12 +35,6 @@ def llama(tp, pp=1, rate=None, gpus=16, **more):
     layout = {"gpus": gpus, "tp": tp, "pp": pp, "micro_batch_size": 1, "global_batch_size": 64, "zero_stage": 1}
     result = {"status": "completed", "tok/s/gpu": rate, "device": "cuda"} if rate else {}
     return shape | layout | result | {"run_name": f"tp{tp}-pp{pp}-on{gpus}"} | more
-
-
-@pytest.fixture
-def no_figures(monkeypatch):
-    """They take most of a report's time."""
-    monkeypatch.setattr(report_page, "_pictures", lambda *_: [])
 
 
 def tiles(page):
@@ -152,7 +112,7 @@ def test_the_first_screen_has_the_winner_its_cost_and_the_reason(project, visit,
     assert page.inner_text("#decision .winner").startswith("dp 8, tp 2, micro-batch 1 x 8, zero_stage 1 measured")
     assert tiles(page).items() >= {"Days to train": "62.5", "Cost": "48,000", "Energy": "16.8 MWh"}.items()
     why = page.inner_text(".why")
-    assert "66.7% faster" in why and "less on tensor-parallel transfers" in why
+    assert "66.7% faster" in why and "noise of 3%" in why and "less on tensor-parallel transfers" in why
     predicted = api.predict(project.folder / "runs.csv", system="h100-sxm")
     for side in (0, 1):
         time, memory = terms(page, side=side)
@@ -160,7 +120,7 @@ def test_the_first_screen_has_the_winner_its_cost_and_the_reason(project, visit,
         assert time.pop("predicted step") == pytest.approx(predicted.predicted_step_time_s[side], abs=0.006)
         assert sum(time.values()) == pytest.approx(predicted.predicted_step_time_s[side], abs=0.05)
         assert memory["predicted tensors"] == pytest.approx(predicted.predicted_memory_gib[side], abs=0.06)
-    assert page.locator("#decision h3 .badge").all_inner_texts() == ["predicted"] * 2
+    assert page.locator("#decision h3 .badge").all_inner_texts() == ["predicted"] * 3
     left, right = (box.bounding_box() for box in page.locator("#decision .breakdown").all())
     assert left["y"] == right["y"] and left["y"] + left["height"] < 900
     squares = [
@@ -230,11 +190,12 @@ def test_a_run_opens_to_its_evidence_and_a_command_that_a_shell_reads_back(proje
             "runs.csv",
             "--run",
             *words,
+            *("--system", "h100-sxm"),
             "-o",
             "job",
         ]
         assert ("node[1-2]" in page.inner_text("#run dl")) == (number == 0)
-        assert terms(page, "#run")[0]["tensor parallel"] > 0
+        assert terms(page, "#run")[0]["tensor-parallel transfers"] > 0
         page.keyboard.press("Escape")
 
 
@@ -254,7 +215,7 @@ def test_a_table_of_predictions_on_two_systems(project, visit):
         )
         assert ("predicted too large" in page.inner_text("#map")) == (index == 0)
     page.select_option("#case", index=0)
-    assert terms(page)[0]["experts"] > 0 and terms(page)[0]["expert parallel"] > 0
+    assert terms(page)[0]["experts"] > 0 and terms(page)[0]["expert-parallel transfers"] > 0
     assert not cut_off_tables(page)
 
 
@@ -264,7 +225,7 @@ def test_terms_of_another_fit_are_not_shown(project, visit, no_figures):
     table = api.predict(project.folder / "plan.csv", system=slower)
     page = visit(api.report(table, project.folder / "page.html"))
     assert terms(page)[0] == {} and "Give the file that made them" in page.inner_text("#decision")
-    assert terms(visit(api.report(table, project.folder / "page.html", system=slower)))[0]["matmul"] > 0
+    assert terms(visit(api.report(table, project.folder / "page.html", system=slower)))[0]["matrix multiplies"] > 0
 
 
 def test_a_result_wins_over_a_faster_prediction_which_is_named(project, visit, no_figures):
@@ -332,7 +293,7 @@ def test_both_reports_of_the_demo(demo, visit):
         "predicted_and_measured",
         "network",
     }
-    assert {figure.get_attribute("id") for figure in page.locator("figure").all()} == names
+    assert {figure.get_attribute("id") for figure in page.locator("figure:visible").all()} == names
     assert {path.stem for path in (demo.results / "figures").glob("*.png")} == names
     assert page.evaluate("[...document.images].every(image => image.naturalWidth > 500)")
     demo.call("snakemake", "--report", demo.folder / "all.html", "--config", f"results={demo.results}", cwd=ROOT)

@@ -57,7 +57,7 @@ def _kind_of_each_layer(shape: Shape) -> list[str]:
 
 @functools.lru_cache(maxsize=65536)
 def pipeline_of(
-    splitter: Splitter, shape: Shape, seq_len: int, decoder_seq_len: int, pp: int, virtual: int
+    splitter: Splitter, shape: Shape, seq_len: int, decoder_seq_len: int, pp: int, virtual: int, every_rank: bool
 ) -> Pipeline:
     stages, names, kinds = (
         splitter(shape, seq_len, pp * virtual, decoder_seq_len),
@@ -76,6 +76,7 @@ def pipeline_of(
     needs_slowest = all(flops[rank] < max(flops) for rank in ranks)
     # A table looks at the fourth rank if any of its runs needs that, which must change nothing for the others.
     ranks += (flops.index(max(flops)) if needs_slowest else 0,)
+    ranks = tuple(range(pp)) if every_rank else ranks
     earlier = tuple(sum(counts[:rank], Counter[str]()) for rank in ranks)
     return Pipeline(ranks, tuple(counts[rank] for rank in ranks), earlier, needs_slowest)
 
@@ -118,10 +119,9 @@ def sliced(record: Any, chosen: Any) -> Any:
 
 
 def layer_arrays(
-    shapes: Sequence[Shape], shape_index: Values, pipelines: Sequence[Pipeline], pipeline_index: Values
+    shapes: Sequence[Shape], shape_index: Values, pipelines: Sequence[Pipeline], pipeline_index: Values, ranks: int
 ) -> tuple[Values, dict[str, Layers]]:
-    """The ranks to look at, as [ranks, runs], and the layers by kind. The indexes have an element a run."""
-    ranks = 4 if any(pipeline.needs_slowest for pipeline in pipelines) else 3
+    """The first `ranks` to look at, as [ranks, runs], and the layers by kind. The indexes have an element a run."""
 
     def of_ranks(rows: Sequence[Sequence[int]]) -> Values:
         return np.ascontiguousarray(np.array(rows, float)[:, :ranks].T[:, pipeline_index])

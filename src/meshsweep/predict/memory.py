@@ -214,8 +214,9 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
     head_sum = last * head * (1 - habits.fresh_gradients)
     head_weights = last * whole_weight * (head + layer)
     head_gradient = last * (head * fresh + stream_bytes)
-    is_freed = _freed_gradients(runs)
-    of_head = is_freed * is_trained * last * head / (runs.rank_parameters + runs.rank_routed)
+    # A rank may have no weights at all.
+    is_freed, held = _freed_gradients(runs), np.maximum(runs.rank_parameters + runs.rank_routed, 1)
+    of_head = is_freed * is_trained * last * head / held
     # Without shards, the fresh gradient is then the lasting one.
     if np.any(is_own := is_freed * (runs.zero_stage == 0)):
         head_gradient, fresh = head_gradient - is_own * last * head * fresh, fresh * (1 - is_own * (1 - is_tied))
@@ -260,7 +261,7 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
     if np.any(is_freed):
         # Gradients may grow faster than the activations shrink, so the first layer counts too.
         one_layer = layers.kept / np.maximum(runs.rank_layers, 1)
-        of_rest = is_trained * (layer + (1 - is_tied) * embedding) / (runs.rank_parameters + runs.rank_routed)
+        of_rest = is_trained * (layer + (1 - is_tied) * embedding) / held
         moments.append(last_layer_backward._replace(activations=one_layer, due=is_freed * of_rest))
     if np.any(is_copied := habits.deepspeed_zero1 * (runs.zero_stage == 1) * (size < 4)):
         bucket = np.minimum(sum(runs.rank_trained), _DEEPSPEED_BUCKET) * runs.gradient_bytes
@@ -285,6 +286,15 @@ def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
     found = {kind: of_worst(values) for kind, values in lasting.items()} | changing
     found["gradients"] = found["gradients"] * (1 - found["due"])
     return {kind: found[kind] * runs.habits.memory_scale for kind in KINDS}
+
+
+def bytes_by_rank(runs: Runs, machine: Machine) -> tuple[Values, Values, Values]:
+    """What each rank holds throughout, what it keeps for each pass in flight, and its peak."""
+    lasting = _state_bytes(runs, machine) | {"buffers": _buffer_bytes(runs)}
+    sums = (sum(peak[:4]) - peak.due * lasting["gradients"] for peak in _moments(runs, machine))
+    held, scale = sum(lasting.values()), runs.habits.memory_scale
+    peak = held + functools.reduce(np.maximum, sums)
+    return np.minimum(held, peak) * scale, _layers(runs, machine).kept / runs.virtual * scale, peak * scale
 
 
 def host_bytes(runs: Runs, machine: Machine) -> Values:

@@ -33,7 +33,9 @@ def _optimizer_bytes(runs: Runs) -> Values:
     if not (np.any(runs.moment_bytes != _MOMENT_BYTES) or np.any(runs.lacks_master)):
         return usual
     # Muon leaves the embedding and the head to AdamW.
-    of_ends = runs.is_muon * (1 - runs.is_lora) * runs.rank_ends / (runs.rank_parameters + runs.rank_routed)
+    of_ends = (
+        runs.is_muon * (1 - runs.is_lora) * runs.rank_ends / np.maximum(runs.rank_parameters + runs.rank_routed, 1)
+    )
     moments = runs.moment_bytes + of_ends * (_MOMENT_BYTES - runs.moment_bytes)
     in_own_dtype = np.where(runs.is_muon, moments / 2, np.minimum(moments, 2 * size))
     return np.where(runs.lacks_master, in_own_dtype + is_sharded * size, usual - _MOMENT_BYTES + moments)

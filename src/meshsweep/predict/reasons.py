@@ -1,38 +1,37 @@
 """What a prediction's terms say, in a sentence."""
 
-from collections import defaultdict
+import math
 
 from meshsweep.predict.prediction import predict
 from meshsweep.predict.step_time import COMPUTE_TERMS
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 
-# Each term, as it stands after "spends 1 s on".
+# Each term, as a row of a table and as it stands after "1 s less on".
 SPENT_ON = {
     "matmul": "matrix multiplies",
-    "experts": "the experts' multiplies",
+    "experts": "experts",
     "attention": "attention",
-    "elementwise": "norms, activations and adding up gradients",
+    "elementwise": "elementwise kernels",
     "recompute": "recomputation",
-    "measured_layers": "the layers",
-    "embedding_and_head": "the embedding and the output head",
-    "optimizer": "the optimizer",
+    "measured_layers": "measured layers",
+    "embedding_and_head": "embedding and head",
+    "optimizer": "optimizer steps",
     "host": "waiting for the host",
     "tensor_parallel": "tensor-parallel transfers",
     "context_parallel": "context parallelism",
-    "expert_parallel": "sending tokens to their experts",
-    "pipeline_transfer": "transfers between pipeline stages",
-    "pipeline_bubble": "the pipeline's bubble",
+    "expert_parallel": "expert-parallel transfers",
+    "pipeline_transfer": "pipeline transfers",
+    "pipeline_bubble": "pipeline bubbles",
     "data_parallel": "data-parallel transfers",
-    "offload": "offloading to the host",
-    "stragglers": "waiting for the slowest node",
+    "offload": "offloading",
+    "stragglers": "stragglers",
     "crowding": "crowded memory or cores",
-    "correction": "what calibration found beyond the model",
+    "correction": "calibration's correction",
 }
-# A second difference is named if it is this share of the first.
-_WORTH_NAMING = 0.3
+# A reason names differences, the largest first, until those that are left come to this share of the lead.
+_WORTH_NAMING, _MOST_NAMED = 0.3, 5
 TIE = 0.001
-_OF_STAGE = ("matmul", "experts", "attention", "elementwise", "measured_layers", "embedding_and_head")
 
 
 def terms_of(run: Run, system: System) -> dict[str, float]:
@@ -44,26 +43,30 @@ def duration(seconds: float) -> str:
 
 
 def why_faster(winner: Run, other: Run, system: System) -> str:
-    """For two runs of one contest. The sentence's "it" is the winner."""
+    """For two runs of one contest. The sentence's "it" is the winner, and its figures add up as they are printed."""
     ours, theirs = terms_of(winner, system), terms_of(other, system)
-    # The busiest stage may be the one with the head in one run and not in the other, so only their sum compares.
-    of_stage = _OF_STAGE if max(winner.layout.pp, other.layout.pp) > 1 else ()
-    by_cause: dict[str, float] = defaultdict(float)
-    for name in ours:
-        by_cause["the busiest stage's compute" if name in of_stage else SPENT_ON[name]] += theirs[name] - ours[name]
-    savings_s = sorted(((saving_s, cause) for cause, saving_s in by_cause.items()), reverse=True)
     lead = sum(theirs.values()) / sum(ours.values()) - 1
     if lead < TIE:
         return (
             f"The prediction does not explain a lead: it finds {'them equal' if lead > -TIE else 'the other faster'}."
         )
-    (most_s, most), (second_s, second), (least_s, least) = savings_s[0], savings_s[1], savings_s[-1]
-    words = f"It is predicted {lead:.1%} faster because a step spends {duration(most_s)} less on {most}"
-    if second_s > _WORTH_NAMING * most_s:
-        words += f" and {duration(second_s)} less on {second}"
-    if -least_s > _WORTH_NAMING * most_s:
-        words += f", against {duration(-least_s)} more on {least}"
-    return words + "."
+    savings_ms = {name: 1e3 * (theirs[name] - ours[name]) for name in ours}
+    digits = max(0, 1 - math.floor(math.log10(sum(savings_ms.values()))))
+    whole_ms = left_ms = round(sum(savings_ms.values()), digits)
+    named = {}
+    for name in sorted(savings_ms, key=lambda name: -abs(savings_ms[name]))[:_MOST_NAMED]:
+        if abs(left_ms) > _WORTH_NAMING * whole_ms:
+            named[SPENT_ON[name]] = round(savings_ms[name], digits)
+            left_ms -= named[SPENT_ON[name]]
+    parts = [
+        f"{abs(saving_ms):,.{digits}f} ms {'less' if saving_ms > 0 else 'more'} on {cause}"
+        for cause, saving_ms in [
+            *sorted(named.items(), key=lambda pair: -pair[1]),
+            ("all else", round(left_ms, digits)),
+        ]
+        if saving_ms
+    ]
+    return f"It is predicted {lead:.1%} faster, by {whole_ms:,.{digits}f} ms a step: {', '.join(parts)}."
 
 
 def what_limits(run: Run, system: System) -> str:

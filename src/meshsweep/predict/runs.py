@@ -391,8 +391,8 @@ def _columns(records: Sequence[dict[str, float]], index: Values) -> dict[str, Va
     }
 
 
-def as_arrays(runs: Sequence[Run], system: System | None = None) -> Runs:
-    """With the habits that their trainers have on the system."""
+def as_arrays(runs: Sequence[Run], system: System | None = None, every_rank: bool = False) -> Runs:
+    """With the habits that their trainers have on the system. With `every_rank`, they must share their pp."""
     workloads: dict[tuple[object, ...], int] = {}
     # Rows of a table share their shapes, whose identity is far quicker to compare than their fields.
     keys = ((id(run.shape), run.seq_len, run.decoder_seq_len, run.dtype, run.trainer) for run in runs)
@@ -410,11 +410,12 @@ def as_arrays(runs: Sequence[Run], system: System | None = None) -> Runs:
     codes = np.ravel_multi_index(tuple(pipelines), tuple(pipelines.max(1) + 1))
     _, firsts, of_run = np.unique(codes, return_index=True, return_inverse=True)
     splits = [
-        pipeline_of(habits[run.trainer].splitter, run.shape, run.seq_len, run.decoder_seq_len, pp, virtual)
+        pipeline_of(habits[run.trainer].splitter, run.shape, run.seq_len, run.decoder_seq_len, pp, virtual, every_rank)
         for model, pp, virtual in pipelines.T[firsts].tolist()
         for run in [examples[model]]
     ]
-    rank, layers = layer_arrays([run.shape for run in examples], index, splits, of_run)
+    ranks = runs[0].layout.pp if every_rank else 3 + any(pipeline.needs_slowest for pipeline in splits)
+    rank, layers = layer_arrays([run.shape for run in examples], index, splits, of_run, ranks)
     numbers = [{name: getattr(habits[run.trainer], name) for name in HABIT_TABLE} for run in examples]
     return Runs(
         **{name: stacked([model[name] for model in models], index) for name in models[0]},

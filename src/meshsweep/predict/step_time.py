@@ -1,6 +1,7 @@
 """The time of a step, from its layers, its pipeline and its reductions."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -127,10 +128,17 @@ def _offloaded_state_s(runs: Runs, machine: Machine, updated: Values) -> Values:
     return runs.offloads_optimizer * (moved_bytes / machine.host_bandwidth + update_s)
 
 
-def step_terms(
-    runs: Runs, machine: Machine, used_bytes: Values, measured: Mapping[str, Values] | None = None
-) -> dict[str, Values]:
-    """Seconds by term, which add up to the step. `measured` has seconds by kind of layer, or NaN for none."""
+class PassTimes(NamedTuple):
+    """Seconds for one micro-batch, forward and backward."""
+
+    times: LayerTimes
+    kinds: dict[str, dict[str, Values]]  # by kind of layer, and by term
+    ends: dict[str, Values]  # the embedding and the head
+    hop_s: Values  # a rank's transfers to its neighbours in the pipeline
+    hop_seconds_per_byte: Values
+
+
+def pass_times(runs: Runs, machine: Machine, measured: Mapping[str, Values] | None = None) -> PassTimes:
     tuning, near = machine.tuning, near_ranks(runs, machine)
     times = LayerTimes(runs, machine, near)
     kinds = {kind: times.layer(kind) for kind in runs.layers}
@@ -150,6 +158,15 @@ def step_terms(
     stream_bytes = stream_bytes * runs.streams
     hop_s = (runs.pp > 1) * 2 * runs.virtual * (tuning.pipeline_hop_us * 1e-6 + stream_bytes * per_byte_s)
     hop_s = hop_s * (1 - runs.is_looped * runs.habits.overlaps_hops)
+    return PassTimes(times, kinds, ends, hop_s, per_byte_s)
+
+
+def step_terms(
+    runs: Runs, machine: Machine, used_bytes: Values, measured: Mapping[str, Values] | None = None
+) -> dict[str, Values]:
+    """Seconds by term, which add up to the step. `measured` has seconds by kind of layer, or NaN for none."""
+    tuning, near = machine.tuning, near_ranks(runs, machine)
+    times, kinds, ends, hop_s, per_byte_s = pass_times(runs, machine, measured)
     ends_s = runs.is_first * ends["embedding"] + runs.is_last * ends["head"]
     rank_s, all_ranks_s = ends_s, ends["embedding"] + ends["head"] + runs.pp * hop_s
     before_s = (1 - runs.is_first) * ends["embedding"] + runs.rank * hop_s

@@ -33,8 +33,11 @@ _KINDS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
 }
 
 
-def gain(ratio: float) -> str:
-    return f"{ratio:.2f} times" if ratio >= 2 else f"{ratio - 1:+.1%}" if abs(ratio - 1) < 0.1 else f"{ratio - 1:+.0%}"
+def gain(ratio: float, largest: float = 0) -> str:
+    """In the same form as `largest`."""
+    if max(ratio, largest) >= 2:
+        return f"{ratio:.2f} times"
+    return f"{ratio - 1:+.1%}" if abs(ratio - 1) < 0.1 else f"{ratio - 1:+.0%}"
 
 
 def title(advice: Advice) -> str:
@@ -49,12 +52,13 @@ def memory(advice: Advice) -> list[str]:
     found, chance = predict([case.run], case.as_predicted, {}), unanchored_fit_chance(case)
     need = f"{rounded(float(found.used_bytes[0]) / GIB)} of {rounded(capacity_gib)} GiB"
     if case.measured_s:
-        return [f"It fits, since it ran. It is predicted to need {need}{', which is too much' * (chance < 0.5)}."]
+        suspicion = ", so check that this is the system that it ran on" * (chance < 0.5)
+        return [f"It fits, since it ran. It is predicted to need {need}{suspicion}."]
     if advice.fits:
         return [f"It is predicted to fit: it needs about {need}."]
     kinds = sorted(((float(size[0]) / GIB, kind) for kind, size in found.memory_bytes.items()), reverse=True)
     largest = ", ".join(f"{kind} {rounded(size_gib)}" for size_gib, kind in kinds[:_LARGEST_KINDS])
-    verdict = "It ran out of memory" if case.is_out_of_memory else f"It has a {chance:.0%} chance of fitting"
+    verdict = "It ran out of memory" if case.is_out_of_memory else f"Its chance of fitting is {chance:.0%}"
     sentences = [f"{verdict}: it needs about {need} ({largest})."]
     if case.is_out_of_memory and chance >= 0.5:
         sentences = [f"{verdict}, though it is predicted to need only {need} ({largest}). The advice allows for that."]
@@ -115,11 +119,11 @@ def recommendation(advice: Advice) -> str:
     if len(advice.rows) == 1:
         return "No layout is predicted over 2% faster." if advice.fits else ""
     row = advice.rows[1]
-    ends = " to ".join(gain(row[f"speed_ratio_{end}"]) for end in ("low", "high"))
+    point, low, high = (gain(row[f"speed_ratio{end}"], row["speed_ratio_high"]) for end in ("", "_low", "_high"))
     anchor = "its measured step" if advice.case.measured_s else "its predicted step"
     return (
         f"The fastest layout with the same model, batch and numerics: {layout_words(row)}.\n"
-        f"Its predicted gain is {gain(row['speed_ratio'])} ({ends}), which takes {anchor} to "
+        f"Its predicted gain is {point} ({low.removesuffix(' times')} to {high}), which takes {anchor} to "
         f"{duration(row['expected_step_time_s'])}."
     )
 

@@ -10,6 +10,8 @@ from meshsweep.files import GIB
 from meshsweep.predict.machine import missing_for_time
 from meshsweep.predict.memory import KINDS
 from meshsweep.predict.prediction import predict, why_unpredictable
+from meshsweep.predict.reasons import SPENT_ON
+from meshsweep.predict.schedules import Schedule, schedules_of
 from meshsweep.predict.step_time import TERMS
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
@@ -19,6 +21,7 @@ from meshsweep.table.run_table import run_if_described
 MEANINGS = {
     "time": TERMS | {"correction": "what calibration learned beyond the physical model"},
     "memory": KINDS,
+    "labels": SPENT_ON,
 }
 # Memory can be predicted for a GPU of which nothing is known.
 ANY_GPU = System(device="cuda")
@@ -34,6 +37,7 @@ class Breakdown:
     memory_gib: dict[str, float] = field(default_factory=dict)
     overhead_gib: float = 0.0
     why_no_time: str = ""
+    schedule: Schedule | None = None
 
     @property
     def step_time_s(self) -> float:
@@ -60,8 +64,9 @@ def _on_one_system(rows: Sequence[Row], runs: Sequence[Run], system: System | No
     is_other_fit = any(
         _disagrees(row, "predicted_step_time_s", time_s) for row, time_s in zip(rows, times_s, strict=True)
     )
-    described = []
-    for row, run, time_s, memory_gib, used_bytes in zip(rows, runs, times_s, sizes_gib, found.used_bytes, strict=True):
+    described, schedules = [], schedules_of(runs, system, times_s) if system else [None] * len(runs)
+    figures = zip(rows, runs, times_s, sizes_gib, found.used_bytes, schedules, strict=True)
+    for row, run, time_s, memory_gib, used_bytes, schedule in figures:
         why_not = ""
         if not system:
             why_not = "Its system is unknown; give --system to predict where the time goes."
@@ -74,7 +79,11 @@ def _on_one_system(rows: Sequence[Row], runs: Sequence[Run], system: System | No
             )
         overhead_gib = float(used_bytes) / GIB - sum(memory_gib.values()) if system else 0.0
         memory = ({}, 0.0) if _disagrees(row, "predicted_memory_gib", memory_gib) else (memory_gib, overhead_gib)
-        described.append(Breakdown(run, system, {} if why_not else time_s, *memory, why_not))
+        described.append(
+            Breakdown(
+                run, system, {} if why_not else time_s, memory[0], memory[1], why_not, None if why_not else schedule
+            )
+        )
     return described
 
 

@@ -39,6 +39,7 @@ class Picture:
     title: str
     caption: str
     png: bytes
+    model: str = ""  # where it shows only one of several
 
 
 @contextlib.contextmanager

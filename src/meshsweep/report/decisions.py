@@ -1,18 +1,21 @@
 """For one model and GPU count: the winner, what it costs, and why it beats the runner-up."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from meshsweep.files import digest
 from meshsweep.predict.machine import is_cpu
 from meshsweep.predict.reasons import what_limits, why_faster
 from meshsweep.report.breakdowns import Breakdown
 from meshsweep.report.layout_map import layout_map
 from meshsweep.report.run_cards import NUMBER, card, source_of
 from meshsweep.results.ranking import NOISE_FLOOR, Contest, noise
+from meshsweep.results.training_cost import days_in_all
 from meshsweep.results.untried import PREDICTED, is_too_large, is_untried
-from meshsweep.results.words import layout_words, mfu_words, model_title, rounded, status_counts
-from meshsweep.spec.run import Row
+from meshsweep.results.words import count_words, layout_words, mfu_words, model_title, rounded, status_counts
+from meshsweep.spec.run import Row, contest_of
 from meshsweep.spec.soundness import LIKELY_TO_FIT
 
 # A prediction explains a measured lead if it is within this factor of it.
@@ -88,16 +91,22 @@ def _speed_tiles(best: Row) -> list[Tile]:
     return tiles
 
 
-def _cost_tiles(cost: Row) -> list[Tile]:
+def tokens_of(cost: Row, best: Row) -> str:
+    """Those that the days and the cost are for. A table that brings its own costs does not name them."""
+    tokens = cost.get("train_tokens") or cost.get("gpu_hours_to_train", 0) * 3600 * best["tok/s/gpu"]
+    return f"{count_words(int(float(f'{tokens:.3g}')))} tokens" if 1 <= tokens < math.inf else "the table's tokens"
+
+
+def _cost_tiles(cost: Row, tokens: str) -> list[Tile]:
     said = {name: rounded(value) for name, value in cost.items() if isinstance(value, float)}
     tiles = []
     if cost.get("goodput") == 0:
         return [Tile("Days to train", "never ends", "too many failures")]
     if "days_with_restarts" in said:
         without = f"with restarts; {said['days_to_train']} without" if "days_to_train" in said else "with restarts"
-        tiles.append(Tile("Days to train", said["days_with_restarts"], without))
+        tiles.append(Tile("Days to train", said["days_with_restarts"], f"on {tokens}, {without}"))
     elif "days_to_train" in said:
-        tiles.append(Tile("Days to train", said["days_to_train"], "without restarts"))
+        tiles.append(Tile("Days to train", said["days_to_train"], f"on {tokens}, without restarts"))
     else:
         tiles.append(Tile("Days and cost", "unknown", "needs the tokens to train on"))
     hours = cost.get("gpu_hours_to_train", 0) / cost.get("goodput", 1)
@@ -120,9 +129,10 @@ def _lead_words(best: Row, rival: Row, lead: float) -> str:
         return "Its lead is too small for a prediction to be sure of." if lead < NOISE_FLOOR else ""
     if rival["status"] == PREDICTED:
         return "No other layout has a sound result, so the runner-up is a prediction."
-    if lead > noise(best, rival):
-        return f"It ran {lead:.1%} faster than the runner-up, which is beyond noise."
-    return f"It ran {lead:.1%} faster than the runner-up, which is within noise, so either will do."
+    ran, limit = f"It ran {lead:.1%} faster than the runner-up", noise(best, rival)
+    if lead > limit:
+        return f"{ran}, which is beyond noise of {limit:.0%}."
+    return f"{ran}, which is within noise of {limit:.0%}, so measure both again before you rely on it."
 
 
 def _unexplained(best: Row, rival: Row, lead: float, predicted_lead: float) -> str:
@@ -171,6 +181,16 @@ def _cautions(decision: Decision, best: Row, breakdown: Breakdown) -> list[str]:
     return cautions
 
 
+def _figures(decision: Decision, best: Row) -> dict[str, Any]:
+    """For setting a winner beside those of other systems and GPU counts."""
+    cost, work = decision.cost, contest_of(best | dict.fromkeys(("system", "gpus", "experiment", "global_batch_size")))
+    figures = {"system": best.get("system") or best.get("predicted_system") or "", "rate": best["tok/s/gpu"]}
+    figures |= {"work": digest(work, 8), "batch": best.get("global_batch_size"), "cost": cost.get("cost_to_train")}
+    if "days_to_train" in cost and cost.get("goodput") != 0:
+        figures |= {"days": days_in_all(cost), "tokens": tokens_of(cost, best)}
+    return figures
+
+
 def panel(decision: Decision, breakdowns: Sequence[Breakdown], has_reasons: bool) -> dict[str, Any]:
     """What the page's script draws. The reasons take three predictions, so a page with very many does without."""
     candidates = decision.candidates
@@ -183,7 +203,8 @@ def panel(decision: Decision, breakdowns: Sequence[Breakdown], has_reasons: bool
     return shown | {
         "source": source_of(best),
         "pair": [*map(card, pair, found)],
-        "tiles": [*_speed_tiles(best), *_cost_tiles(decision.cost)],
+        **_figures(decision, best),
+        "tiles": [*_speed_tiles(best), *_cost_tiles(decision.cost, tokens_of(decision.cost, best))],
         "why": _why(pair, found, has_reasons),
         "cautions": _cautions(decision, best, found[0]),
     }

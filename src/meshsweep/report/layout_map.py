@@ -41,4 +41,9 @@ def layout_map(rows: Sequence[Row], candidates: Sequence[Row]) -> list[dict[str,
     for row in rows:
         squares.setdefault(_place(row), []).append(row)
     winner = candidates[0] if candidates else None
-    return [{"tp": tp, "pp": pp} | _square(group, bests.get((tp, pp)), winner) for (tp, pp), group in squares.items()]
+    places = {row[NUMBER]: place for place, row in enumerate(candidates)}
+    return [
+        {"tp": tp, "pp": pp, "runs": sorted((row[NUMBER] for row in group), key=lambda n: places.get(n, len(places)))}
+        | _square(group, bests.get((tp, pp)), winner)
+        for (tp, pp), group in squares.items()
+    ]

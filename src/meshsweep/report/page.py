@@ -4,7 +4,7 @@ import base64
 import gzip
 import json
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from meshsweep.files import write_atomic
 from meshsweep.report import memory_figures, speed_figures, time_figures
 from meshsweep.report.breakdowns import MEANINGS, breakdowns
 from meshsweep.report.canvas import Picture, styled
-from meshsweep.report.decisions import Decision, panel
+from meshsweep.report.decisions import Decision, panel, tokens_of
 from meshsweep.report.figure_files import write_figures
 from meshsweep.report.run_cards import NUMBER, export_commands, run_cards
 from meshsweep.report.tables import Table, table_of, words
@@ -27,6 +27,7 @@ from meshsweep.results.words import (
     fairness_warnings,
     layout_words,
     mfu_words,
+    model_title,
     origin,
     rounded,
     status_counts,
@@ -34,16 +35,26 @@ from meshsweep.results.words import (
 )
 from meshsweep.spec.run import Row
 from meshsweep.spec.settings.system import System
-from meshsweep.spec.tables.columns import LAYOUT
+from meshsweep.spec.tables.columns import LAYOUT, PREDICTION, RESULT
 from meshsweep.table.frames import grouped
 
 _ALWAYS_SHOWN = ("model", "gpus", "dp", "tp", "pp", "micro_batch_size", "batch_accumulation_per_replica")
+_OPTIONAL = (
+    "experiment",
+    "system",
+    "trainer",
+    "seq_len",
+    "dtype",
+    *(name for name in LAYOUT if name not in ("nnodes", "global_batch_tokens")),
+)
 _RESULTS_SHOWN = (
     *("status", "cause", "tok/s/gpu", "mfu_causal", "mfu", "step_time_s", "step_time_spread", "peak_memory_gib"),
     *(
         "alloc_retries",
         "expert_imbalance",
         "predicted_tok/s/gpu",
+        "predicted_mfu_causal",
+        "predicted_mfu",
         "predicted_step_time_s",
         "predicted_memory_gib",
         "predicted_fits",
@@ -54,7 +65,7 @@ _RESULTS_SHOWN = (
     ),
 )
 _PROSE = ("workload", "layout", "evidence", "doubt", "remark")
-_FAILURES_SHOWN = 200
+_MODELS_DRAWN, _RUNS_DRAWN = 8, 5000
 _REASONS_GIVEN = 500
 _ORIGINS = {
     "CPU rehearsal": "timed on CPU ranks that shared cores: a rehearsal, which says nothing about GPUs",
@@ -86,19 +97,29 @@ class Report:
     run_names: Sequence[str | None] = ()  # as that file has them, if the rows were given others
 
 
+def _of_runs(rows: Sequence[Row], found: Sequence[Contest]) -> list[Picture | None]:
+    return [
+        speed_figures.best_mfu(found),
+        speed_figures.scaling(found),
+        speed_figures.axis_effects(found),
+        memory_figures.throughput_and_memory(found),
+        memory_figures.memory_frontier(found),
+        time_figures.step_breakdown(found),
+        time_figures.predicted_and_measured(rows),
+    ]
+
+
 def _pictures(report: Report, found: Sequence[Contest]) -> list[Picture]:
+    """Those of all models, and then those of each, unless there are too many to draw in time."""
+    models = list(dict.fromkeys(model_title(contest.rows[0]) for contest in found))
     with styled():
-        drawn = [
-            speed_figures.best_mfu(found),
-            speed_figures.scaling(found),
-            speed_figures.axis_effects(found),
-            memory_figures.throughput_and_memory(found),
-            memory_figures.memory_frontier(found),
-            time_figures.step_breakdown(found),
-            time_figures.predicted_and_measured(report.rows),
-            time_figures.network_bandwidth(report.network, report.network_warning or caveats(report.rows)),
-        ]
-    return [picture for picture in drawn if picture]
+        network = time_figures.network_bandwidth(report.network, report.network_warning or caveats(report.rows))
+        pictures = list(filter(None, [*_of_runs(report.rows, found), network]))
+        for model in models if 1 < len(models) <= _MODELS_DRAWN and len(report.rows) <= _RUNS_DRAWN else ():
+            rows = [row for row in report.rows if model_title(row) == model]
+            own = _of_runs(rows, [contest for contest in found if model_title(contest.rows[0]) == model])
+            pictures += [replace(picture, model=model) for picture in own if picture]
+    return pictures
 
 
 def _headroom(row: Row) -> str:
@@ -125,25 +146,17 @@ def _warnings(rows: Sequence[Row]) -> list[str]:
     ]
 
 
-def _failures(rows: Sequence[Row]) -> list[tuple[str, int, Table]]:
+def _failures(rows: Sequence[Row]) -> list[tuple[str, list[int]]]:
+    """By cause, the numbers of the runs."""
     failed = [row for row in rows if row.get("status") in ("oom", "timeout", "fail")]
-    columns = ("experiment", "model", "gpus", "run_name", "attempts", "evidence")
     return [
-        (
-            group[0].get("cause") or f"{group[0]['status']}, cause unknown",
-            len(group),
-            table_of(group[:_FAILURES_SHOWN], columns),
-        )
+        (group[0].get("cause") or f"{group[0]['status']}, cause unknown", [row[NUMBER] for row in group])
         for group in grouped(failed, "status", "cause")
     ]
 
 
 def _all_runs(rows: Sequence[Row]) -> Table:
-    implied = ("nnodes", "global_batch_tokens")
-    optional = [
-        name for name in ("experiment", "system", "trainer", "seq_len", "dtype", *LAYOUT) if name not in implied
-    ]
-    varying = [name for name in optional if name not in _ALWAYS_SHOWN and len({row.get(name) for row in rows}) > 1]
+    varying = [name for name in _OPTIONAL if name not in _ALWAYS_SHOWN and len({row.get(name) for row in rows}) > 1]
     return table_of([row | {"origin": caveat(row)} for row in rows], [*_ALWAYS_SHOWN, *varying, *_RESULTS_SHOWN])
 
 
@@ -159,17 +172,30 @@ def _decisions(report: Report, found: Sequence[Contest]) -> list[Decision]:
 
 
 def _script_data(report: Report, decisions: Sequence[Decision], path: Path) -> bytes:
-    """Compressed, since the cards of 10,000 runs would otherwise be most of the page."""
     rows = report.rows
     terms = breakdowns(rows, [*map(report.system_of, rows)])
-    commands = export_commands(rows, report.run_names or [row.get("run_name") for row in rows], report.table, path)
+    commands = export_commands(
+        rows, report.run_names or [row.get("run_name") for row in rows], terms, report.table, path
+    )
     data = {
         "decisions": [panel(decision, terms, index < _REASONS_GIVEN) for index, decision in enumerate(decisions)],
         "runs": run_cards(rows, terms, commands),
         "meanings": MEANINGS,
         "hasTable": report.table is not None,
+        "failures": [numbers for _, numbers in _failures(rows)],
+        # The filter also knows the columns that the table leaves out because they never vary.
+        "constants": {
+            name: words(rows[0].get(name))
+            for name in (*_OPTIONAL, *RESULT, *PREDICTION)
+            if rows and len({row.get(name) for row in rows}) == 1
+        },
     }
-    return gzip.compress(json.dumps(data, separators=(",", ":")).encode(), compresslevel=6, mtime=0)
+    return packed(data)
+
+
+def packed(data: object) -> bytes:
+    """Compressed, since the cards of 10,000 runs would otherwise be most of the page."""
+    return gzip.compress(json.dumps(data, separators=(",", ":"), allow_nan=False).encode(), compresslevel=6, mtime=0)
 
 
 def _run_numbers(rows: Sequence[Row]) -> Callable[[Row], int | None]:
@@ -182,6 +208,14 @@ def _run_numbers(rows: Sequence[Row]) -> Callable[[Row], int | None]:
     return lambda row: row[NUMBER] if NUMBER in row else numbers.get(name_of(row))
 
 
+def render(template: str, filters: Mapping[str, Callable[..., object]], **values: object) -> str:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("meshsweep.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    )
+    environment.filters |= {"base64": lambda content: base64.b64encode(content).decode(), **filters}
+    return environment.get_template(template).render(version=meshsweep.__version__, **values)
+
+
 def write_report(report: Report, path: Path, figure_folder: Path | None = None) -> None:
     report = replace(report, rows=[row | {NUMBER: index} for index, row in enumerate(report.rows)])
     decisions = _decisions(report, found := contests(row for row in report.rows if not row.get("probes")))
@@ -192,32 +226,25 @@ def write_report(report: Report, path: Path, figure_folder: Path | None = None) 
     if len(decisions) > _REASONS_GIVEN:
         warnings.append(f"Only the first {_REASONS_GIVEN} of {len(decisions)} answers have their reasons in words.")
     pictures = _pictures(report, found)
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("meshsweep.report"), autoescape=True, trim_blocks=True, lstrip_blocks=True
+    filters = (
+        words,
+        layout_words,
+        mfu_words,
+        origin,
+        rounded,
+        status_counts,
+        days_in_all,
+        tokens_of,
+        _headroom,
+        _cell_classes,
     )
-    environment.filters |= {
-        "base64": lambda content: base64.b64encode(content).decode(),
-        "run_number": _run_numbers(report.rows),
-        **{
-            function.__name__.lstrip("_"): function
-            for function in (
-                words,
-                layout_words,
-                mfu_words,
-                origin,
-                rounded,
-                status_counts,
-                days_in_all,
-                _headroom,
-                _cell_classes,
-            )
-        },
-    }
-    page = environment.get_template("report.html").render(
+    page = render(
+        "report.html",
+        {function.__name__.lstrip("_"): function for function in filters} | {"run_number": _run_numbers(report.rows)},
         report=report,
-        version=meshsweep.__version__,
         warnings=warnings,
         decisions=decisions,
+        lengths={tokens_of(each.cost, each.best) for each in decisions if each.best and "days_to_train" in each.cost},
         data=_script_data(report, decisions, path),
         pictures=pictures,
         failures=_failures(report.rows),
@@ -225,7 +252,7 @@ def write_report(report: Report, path: Path, figure_folder: Path | None = None) 
     )
     if figure_folder:
         drawn = [*pictures, *(picture for section in report.sections for picture in section.pictures)]
-        write_figures(figure_folder, [(picture.name, picture.png) for picture in drawn])
+        write_figures(figure_folder, [(picture.name, picture.png) for picture in drawn if not picture.model])
     write_atomic(path, page)
 
 

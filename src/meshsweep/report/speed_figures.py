@@ -33,10 +33,12 @@ def best_mfu(found: Sequence[Contest]) -> Picture | None:
     if not bests:
         return None
     units = {"mfu_causal": "causal MFU (%)", "mfu": "MFU with attention in full (%)", "tok/s/gpu": "tokens/s per GPU"}
+    # A slower GPU often has the higher MFU.
+    if has_systems := len({row.get("system") for row in bests}) > 1:
+        units = {"tok/s/gpu": units["tok/s/gpu"]}
     column, unit = next(pair for pair in units.items() if all(row.get(pair[0]) for row in bests))
-    by_nodes = all(row.get("nnodes") for row in bests) and len({row["nnodes"] for row in bests}) > 1
+    by_nodes = not has_systems and all(row.get("nnodes") for row in bests) and len({row["nnodes"] for row in bests}) > 1
     size = "nnodes" if by_nodes else "gpus"
-    has_systems = len({row.get("system") for row in bests}) > 1
 
     def name(row: Row) -> str:
         return model_title(row) + (f" on {row['system']}" if has_systems and "system" in row else "")

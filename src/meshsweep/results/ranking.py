@@ -87,7 +87,9 @@ class Contest:
     def certainty(self) -> str:
         if self.lead is None:
             return f"the only {'sound' if unsound(self.rows) else 'completed'} layout"
-        return f"{self.lead:.1%} ahead, {'beyond' if self.is_clear else 'within'} noise"
+        return (
+            f"{self.lead:.1%} ahead, {'beyond' if self.is_clear else 'within'} noise of {noise(*self.ranking[:2]):.0%}"
+        )
 
 
 def speed_of(row: Row) -> float:

@@ -88,7 +88,7 @@ def cost_of_run(row: Row, train_tokens: int | None, system: System | None) -> Ro
     cost = _cost(row["tok/s/gpu"] / (slowdown or 1), row["gpus"], train_tokens, system)
     remarks = [_NO_PROGRESS if cost.get("goodput") == 0 else unused_figures(system)]
     remarks += [_WITH_REAL_ROUTER] if train_tokens and slowdown else []
-    return cost | {"cost_remark": " ".join(filter(None, remarks)) or None}
+    return cost | {"train_tokens": train_tokens, "cost_remark": " ".join(filter(None, remarks)) or None}
 
 
 def days_in_all(cost: Row) -> float:

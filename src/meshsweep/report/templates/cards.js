@@ -1,4 +1,12 @@
+"use strict";
 // Drawing a decision, its map and a run. A table's text only ever becomes a text node.
+
+const byId = (id) => document.getElementById(id);
+
+async function readData() {
+  const bytes = Uint8Array.from(atob(byId("data").textContent), (character) => character.charCodeAt(0));
+  return new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
 
 function make(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -26,7 +34,7 @@ function formatFor(largest, units) {
 }
 
 // A row for each term and a column for each run. Each of `sums` is a label and a value for each run.
-function termTable(title, source, terms, meanings, sums, units, names) {
+function termTable(title, source, terms, meanings, sums, units, names, labels = {}) {
   const largest = Math.max(...terms.map(total)) || Math.max(...sums.flatMap(([, values]) => values.map((v) => v ?? 0)));
   const [format, unit] = formatFor(largest, units);
   const longest = Math.max(...terms.flatMap((each) => Object.values(each ?? {}).map(Math.abs)));
@@ -34,7 +42,7 @@ function termTable(title, source, terms, meanings, sums, units, names) {
   const gap = (name) => (terms.length > 1 && terms.every(Boolean) ? (terms[1][name] ?? 0) - (terms[0][name] ?? 0) : 0);
   const widest = Math.max(...shown.map((name) => Math.abs(gap(name))));
   const rows = shown.map((name) => {
-    const label = make("th", "", name.replaceAll("_", " "));
+    const label = make("th", "", labels[name] ?? name.replaceAll("_", " "));
     label.title = meanings[name];
     const cells = terms.flatMap((each, side) => {
       const bar = make("div", `bar side-${side}${each?.[name] < 0 ? " negative" : ""}`);
@@ -63,7 +71,7 @@ function timeTable(runs, names, meanings) {
   const real = ["step as run", each("step"), each("source")];
   if (runs[0].time) {
     const sums = [["predicted step", each("time").map(total)], real];
-    return termTable("Time of a step", "predicted", each("time"), meanings.time, sums, TIME_UNITS, names);
+    return termTable("Time of a step", "predicted", each("time"), meanings.time, sums, TIME_UNITS, names, meanings.labels);
   }
   const phases = Object.fromEntries(["forward", "backward", "optimizer"].map((name) => [name, "in a profiled step"]));
   const table = termTable("Time of a step", `profiled, ${runs[0].source}`, each("phases"), phases, [real], TIME_UNITS, names);
@@ -82,8 +90,7 @@ function memoryTable(runs, names, meanings) {
   return termTable("Memory of the fullest GPU", "predicted", each("memory"), meanings.memory, sums, MEMORY_UNITS, names);
 }
 
-function breakdownsOf(runs, meanings) {
-  const names = ["Winner", "Runner-up"].slice(0, runs.length);
+function breakdownsOf(runs, meanings, names = ["Winner", "Runner-up"].slice(0, runs.length)) {
   const hasMemory = runs.some((run) => run.memory || run.peak);
   return make("div", "breakdowns", timeTable(runs, names, meanings), hasMemory && memoryTable(runs, names, meanings));
 }
@@ -91,7 +98,7 @@ function breakdownsOf(runs, meanings) {
 const gpusOf = (count) => (count ? `${count.toLocaleString("en")} GPU${count > 1 ? "s" : ""}` : "an unknown number of GPUs");
 const titleOf = (decision) => `${decision.title}, ${gpusOf(decision.gpus)}`;
 
-function decisionOf(decision, meanings) {
+function decisionOf(decision, { meanings, runs }) {
   const heading = make("p", "eyebrow", `The fastest layout for ${titleOf(decision)}`);
   const why = make("p", "why", decision.why.join(" "));
   if (!decision.pair) return [heading, why];
@@ -108,6 +115,7 @@ function decisionOf(decision, meanings) {
     why,
     ...decision.cautions.map((text) => make("p", "warning", text)),
     breakdownsOf(decision.pair, meanings),
+    timelineOf(runs[best.number]),
   ].filter(Boolean);
 }
 
@@ -121,7 +129,8 @@ function squareOf(square) {
     const strength = Math.min(1, square.share) ** 3;
     button.style.background = `color-mix(in srgb, #4ea8de ${Math.round(6 + 84 * strength)}%, white)`;
   }
-  return make("td", "", opening(square.run, button));
+  button.dataset.square = `${square.tp}x${square.pp}`;
+  return make("td", "", button);
 }
 
 function mapOf(decision) {
@@ -132,8 +141,33 @@ function mapOf(decision) {
     make("tr", "", make("th"), values("tp").map((tp) => make("th", "", `tp ${tp}`))),
     values("pp").map((pp) => make("tr", "", make("th", "", `pp ${pp}`), values("tp").map((tp) => squareOf(at(tp, pp))))),
   );
-  if (decision.pair) table.querySelector(`[data-run="${decision.pair[0].number}"]`).classList.add("best");
+  const best = decision.pair && decision.map.find((square) => square.runs.includes(decision.pair[0].number));
+  if (best) table.querySelector(`[data-square="${best.tp}x${best.pp}"]`).classList.add("best");
   return table;
+}
+
+// `columns` has a heading, a class and a function of a row for each column.
+function tableOf(columns, rows, className, mark = (row, node) => node) {
+  const heads = columns.map(([name, kind]) => make("th", kind, className === "sortable" ? make("button", "", name) : name));
+  const lineOf = (row) => mark(row, make("tr", "", columns.map(([, kind, cell]) => make("td", kind, cell(row)))));
+  return make("table", className, make("thead", "", make("tr", "", heads)), make("tbody", "", rows.map(lineOf)));
+}
+
+const asOpening = (run, node) => Object.assign(opening(run.number, node), { tabIndex: 0 });
+
+function squareRunsOf(decision, square, data) {
+  const speed = ({ facts, outcome }) =>
+    facts["tok/s/gpu"] ?? (!outcome && facts["predicted_tok/s/gpu"] ? `${facts["predicted_tok/s/gpu"]}, predicted` : "");
+  const columns = [
+    ["Layout", "", (run) => run.layout],
+    ["Tokens/s per GPU", "n", speed],
+    ["What happened", "", (run) => run.outcome ?? run.facts.status ?? "not run"],
+  ];
+  return [
+    make("p", "eyebrow", titleOf(decision)),
+    make("h2", "winner", `All runs at tp ${square.tp} and pp ${square.pp}`),
+    tableOf(columns, square.runs.map((number) => data.runs[number]), "listing", asOpening),
+  ];
 }
 
 function runOf(run, data) {
@@ -141,15 +175,17 @@ function runOf(run, data) {
     make("div", value.length > 28 ? "wide" : "", make("dt", "", name), make("dd", "", value)),
   );
   const place = data.hasTable ? "Run this in the folder of this page." : "Save the table as runs.csv, and run this beside it.";
+  const lacksSystem = !run.facts.system && !run.command?.includes(" --system ") ? " If it asks, add --system with your cluster." : "";
   const other = run.command?.includes(" --trainer ") ? " The built-in trainer only benchmarks, so this names another." : "";
-  const status = run.facts.status && run.facts.status !== "completed" ? `: ${run.facts.status}` : "";
   return [
-    make("p", "eyebrow", `${run.model}, ${gpusOf(run.gpus)}${status}`),
+    make("p", "eyebrow", `${run.model}, ${gpusOf(run.gpus)}`),
+    run.outcome && make("p", "warning outcome", run.outcome),
     make("h2", "winner", run.layout, " ", badge(run.source)),
     breakdownsOf([run], data.meanings),
-    make("h3", "", "Export"),
+    timelineOf(run),
+    (run.command || !run.outcome) && make("h3", "", "Export"),
     run.command && make("pre", "", run.command),
-    make("p", "note", run.command ? place + other : "The table does not give this run's shape and layout."),
+    run.command ? make("p", "note", place + other + lacksSystem) : !run.outcome && make("p", "note", "The table does not give this run's shape and layout."),
     make("h3", "", "Evidence"),
     make("dl", "", facts),
   ].filter(Boolean);
