@@ -92,6 +92,14 @@ def test_what_is_not_settled_stays_empty_and_is_named_with_its_line(tmp_path):
     assert (row["tp"], row["dp"], row["vocab_size"], row["recompute"], row.get("doubt")) == (2, 4, 50432, "none", None)
 
 
+def test_a_template_for_too_few_gpus_gives_the_rest_of_its_row(tmp_path):
+    text = f"torchrun --nproc_per_node 8 --nnodes 1 p.py {GPT} --tensor-model-parallel-size 16 --global-batch-size 64"
+    row = read(tmp_path, text).row
+    assert (row["tp"], row["global_batch_size"], row.get("gpus")) == (16, 64, None)
+    assert "16, which does not divide its 8 GPUs" in row["doubt"]
+    assert read(tmp_path, text, gpus=32).row["batch_accumulation_per_replica"] == 16
+
+
 def test_a_tokenizer_decides_the_vocabulary(tmp_path):
     text = f"python pretrain_gpt.py {GPT.replace('--vocab-size 50257', '--vocab-file v.json')}"
     assert list(read(tmp_path, text, gpus=1).unsettled) == ["vocab_size"]
@@ -214,7 +222,6 @@ def test_a_flavor_has_its_published_size(name, flavor, parameters):
     [
         ("a.sh", "echo hello", "comes to no command"),
         ("a.sh", f"exit 0\npython p.py {GPT}", "line 1: the script comes to exit"),
-        ("a.sh", f"torchrun --nproc_per_node 3 p.py {GPT} --tensor-model-parallel-size 2", "does not divide its 3"),
         ("a.yaml", "a: [1", "line 1: not YAML"),
         ("a.yaml", "results: x", "no config of"),
         ("a.toml", "[a", "not TOML"),
@@ -225,7 +232,7 @@ def test_a_flavor_has_its_published_size(name, flavor, parameters):
             "over 10,000",
         ),
     ],
-    ids=range(7),
+    ids=range(6),
 )
 def test_a_file_that_is_no_job_gets_one_error(name, text, words, tmp_path):
     (tmp_path / name).write_text(text)

@@ -136,25 +136,24 @@ def _model(reading: Reading, supplied: Supplied, folder: Path) -> Model | None:
         return None
 
 
-def _with_batch(reading: Reading, path: Path) -> None:
+def _with_batch(reading: Reading) -> None:
     """Of dp, the micro-batch, their number and the global batch, each follows from the other three."""
     row = reading.columns
     if "gpus" in row and not (reading.unsettled.keys() - row.keys()) & set(_DEGREES):
-        ranks = math.prod(row.get(name, 1) for name in _DEGREES)
-        row["dp"], spare = divmod(row["gpus"], ranks)
-        if spare:
-            raise InputError(f"{path}: tp x pp x cp is {ranks}, which does not divide its {row['gpus']} GPUs")
+        if row["gpus"] % (ranks := math.prod(row.get(name, 1) for name in _DEGREES)):
+            reading.refuse("gpus", f"tp x pp x cp is {ranks}, which does not divide its {row['gpus']} GPUs")
+        else:
+            row["dp"] = row["gpus"] // ranks
     if row.keys() >= {"dp", "global_batch_size", "batch_accumulation_per_replica"} and "micro_batch_size" not in row:
         row["micro_batch_size"] = max(1, row["global_batch_size"] // row["dp"] // row["batch_accumulation_per_replica"])
     if not row.keys() >= {"dp", "micro_batch_size"}:
         return
-    each = row["dp"] * row["micro_batch_size"]
-    if "global_batch_size" in row:
-        row["batch_accumulation_per_replica"], spare = divmod(row["global_batch_size"], each)
-        if spare:
-            raise InputError(
-                f"{path}: dp x the micro-batch is {each}, which does not divide its batch of {row['global_batch_size']}"
-            )
+    each, batch = row["dp"] * row["micro_batch_size"], row.get("global_batch_size")
+    if batch and batch % each:
+        reading.refuse("gpus", f"dp x the micro-batch is {each}, which does not divide its batch of {batch}")
+        del row["dp"]
+    elif batch:
+        row["batch_accumulation_per_replica"] = batch // each
     elif "batch_accumulation_per_replica" in row:
         row["global_batch_size"] = each * row["batch_accumulation_per_replica"]
 
@@ -183,7 +182,7 @@ def _read(job: Job, trainer: str, form: JobFormat, supplied: Supplied, path: Pat
         reading.columns["model"] = name_of(name)
     if "gpus" not in reading.columns:
         reading.unsettled.setdefault("gpus", Unknown(f"{path.name} does not give their number"))
-    _with_batch(reading, path)
+    _with_batch(reading)
     reading.unsettled = {
         name: why for name, why in reading.unsettled.items() if name == "model" or name not in reading.columns
     }
@@ -225,7 +224,10 @@ def read_job(
     jobs, remarks = _jobs(path, Files(changed), others, variables)
     if not (found := [(job, *pair) for job in jobs if (pair := _format_of(job.keys))]):
         raise InputError(f"{path}: {_why_no_job(path, jobs, remarks)}")
-    reading, *more = (_read(*each, supplied, path) for each in found)
+    try:
+        reading, *more = (_read(*each, supplied, path) for each in found)
+    except InputError as error:
+        raise InputError(str(error) if path.name in str(error) else f"{path}: {error}") from None
     for other in more:
         names = [n for n in {**reading.columns, **other.columns} if reading.columns.get(n) != other.columns.get(n)]
         why = Unknown(f"the script's {len(found)} trainings differ in it", found[0][0].program.start)

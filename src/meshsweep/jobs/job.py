@@ -1,7 +1,7 @@
 """The settings of one training, from its command and the files that it names."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -153,7 +153,7 @@ class Job:
     def count(self, *keys: str, default: Any = _REQUIRED, least: int = 1) -> Any:
         """As `get`, for a whole number."""
         value = self.get(*keys, default=default)
-        value = int(value) if isinstance(value, str) and re.fullmatch(r"[0-9]{1,12}", value) else value
+        value = int(float(value)) if re.fullmatch(r"-?[0-9]{1,12}(\.0*)?", str(value)) else value
         if (key := self.given(*keys)) and not (type(value) is int and least <= value < 2**40):
             raise Unsettled(Unknown(f"{key} is no whole number of at least {least}", self.place_of(key)))
         return value
@@ -161,6 +161,14 @@ class Job:
     def is_on(self, *keys: str) -> bool:
         """Whether any of these is true."""
         return any(str(self.get(key, default=False)).lower() in ("true", "1", "yes") for key in keys)
+
+    def choice(self, *keys: str, among: Collection[str], default: str) -> str:
+        """As `get`, for one of some words, in lower case and without underscores."""
+        word = str(self.get(*keys, default=default)).strip().lower().replace("_", "")
+        if word not in among:
+            key = self.given(*keys) or keys[0]
+            raise Unsettled(Unknown(f"no column has {key} {word[:40]}", self.place_of(key)))
+        return word
 
     def place_of(self, key: str) -> Span | None:
         entry = self.entry(key)

@@ -55,8 +55,8 @@ class Traced:
     @staticmethod
     def of_file(file: File) -> "Traced":
         """Without the carriage returns of Windows, and with plain spaces for those that web pages paste."""
-        kept = [place for place, character in enumerate(file.text) if character != "\r"]
-        text = file.text.replace("\r", "").replace("\N{NO-BREAK SPACE}", " ")
+        kept = [place for place in range(len(file.text)) if not file.text.startswith("\r\n", place)]
+        text = re.sub(r"\r\n?", "\n", file.text).replace("\N{NO-BREAK SPACE}", " ")
         return Traced(text, tuple(Origin((Span(file, place, place + 1),)) for place in kept))
 
     @staticmethod

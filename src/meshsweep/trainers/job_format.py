@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from meshsweep.errors import InputError
 from meshsweep.jobs.entries import Unsettled
 from meshsweep.jobs.job import Job
 from meshsweep.shell.traced import Unknown
@@ -38,6 +39,13 @@ class Reading:
         if column not in self.columns:
             raise Unsettled(self.unsettled.get(column) or Unknown(f"nothing gives {column}"))
         return self.columns[column]
+
+    def refuse(self, column: str, why: str) -> None:
+        """For a value that contradicts the others. That of the job's files is left open, and a user's is an error."""
+        if column in self.supplied:
+            raise InputError(why)
+        self.columns.pop(column, None)
+        self.unsettled[column] = Unknown(why)
 
     def doubt(self, job: Job, key: str, what: str = "") -> None:
         at = job.place_of(key)

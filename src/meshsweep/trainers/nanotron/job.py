@@ -4,7 +4,6 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from meshsweep.errors import InputError
 from meshsweep.jobs.documents import flattened
 from meshsweep.jobs.job import Job
 from meshsweep.shell.traced import Unknown
@@ -38,9 +37,7 @@ class NanotronJob(JobFormat):
         if reading.columns.keys() >= {"dp", "tp", "pp", "cp"}:
             ranks = math.prod(map(reading.need, ("dp", "tp", "pp", "cp")))
             if (gpus := reading.columns.setdefault("gpus", ranks)) != ranks:
-                raise InputError(
-                    f"{job.path}: its degrees need {ranks} GPUs, and it is given {gpus}; change one or the other"
-                )
+                reading.refuse("gpus", f"its degrees need {ranks} GPUs, and it is given {gpus}")
         if any(key.startswith(f"{MODEL}.moe_config.") for key in job.keys):
             reading.unsettled["num_experts"] = Unknown("nanotron's moe_config is not read")
         for setting in changed(SETTINGS, config):

@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from meshsweep.errors import InputError
 from meshsweep.jobs.documents import flattened, nested
 from meshsweep.jobs.entries import Unsettled
 from meshsweep.jobs.job import Job
@@ -64,10 +63,7 @@ def _fp8(job: Job) -> str:
 
 def _choice(job: Job, key: str, ours: dict[str, str], default: str) -> str:
     """`ours` has torchtitan's words in lower case."""
-    word = str(job.get(*_spellings(key), default=default)).lower().replace("_", "")
-    if word not in ours:
-        raise Unsettled(Unknown(f"no column has {key} {word[:40]}", job.place_of(job.given(*_spellings(key)) or key)))
-    return ours[word]
+    return ours[job.choice(*_spellings(key), among=ours, default=default)]
 
 
 def _micro_batch(job: Job, pp: int) -> int:
@@ -137,9 +133,7 @@ class TorchtitanJob(JobFormat):
         elif not reading.unsettled.keys() & {"tp", "pp", "cp"} and (
             ranks := (_settled(shards) or 0) * (_settled(replicas) or 0) * others()
         ) not in (0, need("gpus")):
-            raise InputError(
-                f"{job.path}: its degrees need {ranks} GPUs, and it is given {need('gpus')}; change one or the other"
-            )
+            reading.refuse("gpus", f"its degrees need {ranks} GPUs, and it is given {need('gpus')}")
         take(model=lambda: f"{job.get('model.name', default='llama3')}-{job.get('model.flavor', default='debugmodel')}")
         if name := reading.columns.get("model"):
             reading.model = flavor_shape(*name.split("-", 1))

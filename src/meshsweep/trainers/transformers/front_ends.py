@@ -43,7 +43,7 @@ class LlamaFactoryJob(TrainerJob):
         return not job.is_on("disable_gradient_checkpointing") or super().recomputes(job)
 
     def has_lora(self, job: Job) -> bool:
-        return bool(job.get("finetuning_type", default="lora") == "lora")
+        return job.choice("finetuning_type", among=("lora", "full", "freeze", "oft"), default="lora") == "lora"
 
     def has_whole_samples(self, job: Job) -> bool:
         stage = job.entry("stage")
@@ -87,7 +87,7 @@ class AxolotlJob(TrainerJob):
         return bool(job.get("gradient_checkpointing", default=False))
 
     def has_lora(self, job: Job) -> bool:
-        return job.get("adapter", default="") in ("lora", "qlora")
+        return bool(job.choice("adapter", among=("", "lora", "qlora"), default=""))
 
     def open_axes(self, job: Job, run: Run) -> OpenAxes:
         """Its fused losses need a plug-in."""
