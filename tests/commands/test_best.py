@@ -167,6 +167,7 @@ def test_its_rows_can_be_exported(tmp_path):
     assert "--train-iters 100" in flags and "FILL_IN_DATA_PREFIX" in {blank.mark for blank in exported.blanks}
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_gives_the_smallest_count_that_does():
     sizes = {"system": "a100-40gb", "seq_len": 2048, "global_batch_size": 64}
     with pytest.raises(InputError, match="smallest count that fits") as caught:
@@ -230,6 +231,7 @@ def test_with_a_results_folder_it_prefers_what_was_measured(project):
 
 
 @pytest.mark.parametrize("result", [{"status": "skipped", "dry_run_fits": False}, {"status": "timeout"}])
+@pytest.mark.slow
 def test_a_layout_that_was_ruled_out_is_not_offered(result):
     (answer,) = answering.answer(Question("llama-8B", [4], [Site.of("h100-sxm", {})], 4096, "64Ki"), print)
     run, row = answer.ranking[0]

@@ -17,6 +17,7 @@ from meshsweep import api
 from meshsweep.advice import patch
 from meshsweep.advice.layouts import Neighbourhood, broken_rules
 from meshsweep.commands.advising import Consultation
+from meshsweep.commands.confirming import confirming_sweep
 from meshsweep.commands.question import Site
 from meshsweep.errors import InputError, InputWarning
 from meshsweep.importing.jobs import Supplied, read_job
@@ -146,6 +147,7 @@ def test_under_bash_a_patched_script_passes_the_advised_flags_and_keeps_all_othe
     }
 
 
+@pytest.mark.slow
 def test_a_time_that_the_job_cannot_have_had_is_left_out(tmp_path):
     with pytest.warns(InputWarning, match="cannot be this job's"):
         assert "step_time_s" not in api.advise(job_with_log(tmp_path, 1, 0.02), system="h100-sxm", n=1)
@@ -157,6 +159,7 @@ def test_a_job_that_its_own_settings_cannot_cure_hears_what_would():
     assert len(advice) == 1 and "It would fit with zero_stage: 3" in " ".join(advice.attrs["why"])
 
 
+@pytest.mark.slow
 def test_a_job_that_ran_out_of_memory_gets_the_smallest_cure_even_if_it_was_predicted_to_fit(tmp_path):
     failure = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB\n"
     for micro_batch, words in ((8, "It ran out of memory: it needs"), (1, "though it is predicted to need only")):
@@ -168,6 +171,7 @@ def test_a_job_that_ran_out_of_memory_gets_the_smallest_cure_even_if_it_was_pred
         assert len(changed - {"dp", "batch_accumulation_per_replica", "tp_mode"}) == 1
 
 
+@pytest.mark.slow
 def test_a_gain_is_anchored_on_the_log_and_a_far_slower_job_hears_that_first(tmp_path):
     timer = "    batch-generator ......: (10.0, 4000.0)\n"
     usual = api.advise(job_with_log(tmp_path, "1 --recompute-granularity full", 2.2), system="h100-sxm", n=1)
@@ -195,6 +199,7 @@ def write_trace(path, rank, compute_us, loader_us):
     ("times_us", "found"),
     [((300, 300, 0), None), ((300, 800, 0), "Rank 1 is a straggler"), ((300, 300, 400), "waits for it for 40%")],
 )
+@pytest.mark.slow
 def test_traces_show_a_straggler_or_a_slow_loader(times_us, found, tmp_path):
     (tmp_path / "traces").mkdir()
     for rank in (0, 1):
@@ -204,12 +209,14 @@ def test_traces_show_a_straggler_or_a_slow_loader(times_us, found, tmp_path):
     assert [found in each for each in advice.symptoms] == [True] * bool(found)
 
 
+@pytest.mark.slow
 def test_a_network_bench_shows_a_slow_link(data, tmp_path):
     job, benches = job_with_log(tmp_path, 1)[0], data / "nccl-tests"
     assert not consult(job, benches / "v2.17-h100-1node-8gpu-5collectives.log").advice.symptoms
     assert "A link is slow" in consult(job, benches / "aws-a100-2nodes-srun-labels.out").advice.symptoms[0]
 
 
+@pytest.mark.slow
 def test_a_log_of_another_run_is_left_out(tmp_path):
     job, log = job_with_log(tmp_path, 1, 2.2)
     log.write_text(log.read_text().replace("size: 64", "size: 128"))
@@ -217,6 +224,7 @@ def test_a_log_of_another_run_is_left_out(tmp_path):
         assert "step_time_s" not in api.advise([job, log], system="h100-sxm", n=1)
 
 
+@pytest.mark.slow
 def test_a_log_alone_is_enough(data):
     table = api.advise(data / "logs/bigscience-2021-v100-tp4-pp4.out", system="a100-40gb", n=1)
     assert table.step_time_s[0] and "--" in table.changes[1]
@@ -233,7 +241,7 @@ def test_an_open_job_is_refused_with_the_options_that_settle_it(tmp_path):
 @pytest.mark.parametrize("name", sorted(set(JOBS) - {"megatron_deepspeed.sh", "titan_older.toml"}))
 def test_the_sweep_begins_with_the_jobs_own_layout_and_has_its_settings(name, tmp_path):
     found = of_example(name)
-    (tmp_path / "sweep.yaml").write_text(text := found.sweep("results"))
+    (tmp_path / "sweep.yaml").write_text(text := confirming_sweep(found.advice, Site.of("h100-sxm", {}), "results"))
     planned = api.plan(tmp_path / "sweep.yaml")
     assert list(planned.run_name[:2]) == [run.name for run in found.advice.runs]
     if name == "megatron.sh":

@@ -176,6 +176,7 @@ def test_an_unsettled_value_names_its_line_and_a_variable_settles_it(tmp_path):
     ],
     ids=range(5),
 )
+@pytest.mark.slow
 def test_a_script_past_a_limit_is_refused(tmp_path, text, limit):
     with pytest.raises(InputError, match=limit):
         ours(tmp_path, text)

@@ -25,6 +25,7 @@ def view_of(page):
     return *choices, tiles(page), column(page, "run_name"), opened
 
 
+@pytest.mark.slow
 def test_the_address_carries_the_view_and_back_undoes_each_step(project, visit):
     page = visit(report_of(project, RUNS))
     views = [view_of(page)]
@@ -63,6 +64,7 @@ def test_the_filter_understands_ordinary_terms_and_names_the_others(project, vis
         assert words in page.inner_text("#not-understood") and len(column(page, "model")) == 10
 
 
+@pytest.mark.slow
 def test_failures_follow_the_choice_and_open_with_what_happened(project, visit):
     rows = [llama(1, status="oom", model="a", run_name=str(index)) for index in range(201)]
     rows += [llama(8, status="oom", model="b"), llama(8, rate=9.0, model="b", micro_batch_size=2)]
@@ -130,6 +132,7 @@ def test_systems_stand_side_by_side_with_days_and_cost_on_a_phone_and_in_print(p
         assert box["x"] + box["width"] <= 390
 
 
+@pytest.mark.slow
 def test_print_shows_every_row_and_column(project, visit):
     rows = [llama(2, rate=9.0, model=f"model-{index}") for index in range(60)]
     page = visit(report_of(project, rows, system="h100-sxm", train_tokens="1T"))

@@ -172,6 +172,7 @@ def test_twins_are_never_both_offered():
     assert list(offered.recompute) == ["none"] * 8
 
 
+@pytest.mark.slow
 def test_where_nothing_fits_it_names_what_would(project):
     plan_of(seq_len="256Ki", global_batch_size=32, tp=8).to_csv(project.folder / "long.csv", index=False)
     message = project.meshsweep("suggest", "long.csv", "--system", "h100-sxm", code=2).stderr

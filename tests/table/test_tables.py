@@ -54,6 +54,7 @@ def through_a_spreadsheet(text, delimiter, has_title, is_upper, has_points, enco
     st.booleans(),
     st.sampled_from(["utf-8-sig", "utf-16", "cp1252"]),
 )
+@pytest.mark.slow
 def test_a_table_that_went_through_a_spreadsheet(
     tmp_path_factory, times_s, delimiter, has_title, is_upper, has_points, encoding
 ):

@@ -39,6 +39,7 @@ def saved(rows, delimiter):
 # Shrinking a failure would take minutes.
 @settings(max_examples=12, phases=[Phase.generate])
 @given(st.lists(st.tuples(NAMES, st.integers(1, 99_999), NOTES), min_size=1, max_size=4), st.sampled_from(",;"))
+@pytest.mark.slow
 def test_every_command_gives_back_every_row(tmp_path_factory, cells, delimiter):
     folder = tmp_path_factory.mktemp("whole")
     rows = [

@@ -87,17 +87,15 @@ def advise(case: Case, count: int) -> Advice:
     def ratio(before_s: float, after_s: float) -> float:
         return float((before_s + unexplained_s) / (after_s + unexplained_s))
 
-    broken, is_lenient = broken_rules(case), bool(case.format and case.format.has_own_limits)
-    near = Neighbourhood.of(case, broken if is_lenient or measured_s else ())
+    # A rule of ours does not bind a job that has run, nor one whose script may do more than our own.
+    broken, is_sound = broken_rules(case), bool(measured_s or (case.format and case.format.has_own_limits))
+    near = Neighbourhood.of(case, waived := broken if is_sound else [])
     if (found := near.fastest(count, own_s if fits else None)) is None and broken:
-        near = Neighbourhood.of(case, broken)
+        near = Neighbourhood.of(case, waived := broken)
         found = near.fastest(count, own_s if fits else None)
     found = found or []
-    remarks = [
-        f"The job breaks a rule that the advised layouts keep: {rule.reason}."
-        for rule in broken
-        if not (is_lenient or measured_s)
-    ]
+    whose = "and so may the advised layouts" if waived else "which the advised layouts keep"
+    remarks = [] if is_sound else [f"The job breaks a rule, {whose}: {rule.reason}." for rule in broken]
 
     def step(before: Outlook, after: Outlook) -> Step:
         return Step(case.spelled(case.changes(before.run, after.run)), ratio(before.step_time_s, after.step_time_s))
@@ -107,7 +105,7 @@ def advise(case: Case, count: int) -> Advice:
     for rank, each in enumerate(found, 1):
         changes, gain = step(start, each)
         low, high = (ratio(own_s, own_s / end) for end in gain_interval(own_s / each.step_time_s))
-        # If that time is a slow GPU's or a slow link's, it shrinks with the rest.
+        # At best the unexplained time shrinks with the rest, as that of a slow GPU or link would.
         high = max(high, float(gain_interval(own_s / each.step_time_s)[1]))
         figures = {"speed_ratio": gain, "speed_ratio_low": low, "speed_ratio_high": high, "changes": changes}
         rows.append(

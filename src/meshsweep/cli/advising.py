@@ -94,6 +94,7 @@ def advise(
     """Say whether your own job fits, where its step goes, and what to change in it."""
     from meshsweep.advice.patch import diff
     from meshsweep.commands.advising import Consultation
+    from meshsweep.commands.confirming import confirming_sweep
     from meshsweep.commands.question import Site
 
     written = [path for path in (patch, sweep, report, output) if path]
@@ -101,7 +102,8 @@ def advise(
         raise InputError("two outputs have the same name; give each its own")
     if sweep and sweep.exists():
         raise InputError(f"--sweep: {sweep} is taken; name a new file")
-    found = Consultation.of(paths, Site.of(system, {}), supplied_by(gpus, model, var, columns), count, warn)
+    site = Site.of(system, {})
+    found = Consultation.of(paths, site, supplied_by(gpus, model, var, columns), count, warn)
     for path in written:
         refuse_to_overwrite(path, *paths, Path(system), *found.advice.case.job.files.paths)
     on_terminal = sys.stdout.isatty()
@@ -121,5 +123,5 @@ def advise(
         command = f"patch -p1 {'--binary ' * (has_returns)}{elsewhere}< {shlex.quote(str(patch))}"
         say(f"Wrote {patch}. Apply it with: {command}" if content else f"Wrote {patch}, which is empty.")
     if sweep:
-        write_atomic(sweep, found.sweep(f"results-{sweep.stem}"))
+        write_atomic(sweep, confirming_sweep(found.advice, site, f"results-{sweep.stem}"))
         say(f"Wrote {sweep}. Check it, and start it with: meshsweep run --configfile {shlex.quote(str(sweep))}")

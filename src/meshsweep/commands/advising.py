@@ -1,36 +1,27 @@
-"""From the files that a user has of a job to the advice on it, its patch, and the sweep that confirms it."""
+"""From the files that a user has of a job to the advice on it, and its patch."""
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from meshsweep.advice import patch
 from meshsweep.advice.advice import ADVICE_COLUMNS, Advice, advise
 from meshsweep.advice.case import Case
-from meshsweep.advice.layouts import allowed_values, broken_rules
-from meshsweep.commands.question import Question, Site, sweep_config
+from meshsweep.commands.question import Site
 from meshsweep.errors import InputError
 from meshsweep.importing.jobs import JobRow, Supplied, is_job, read_job
 from meshsweep.importing.logs import read_log
 from meshsweep.importing.sources import is_run_table, raise_it
-from meshsweep.jobs.documents import flattened, nested
 from meshsweep.jobs.job import CONFIG_SUFFIXES, Job
 from meshsweep.logs.nccl_tests import read_network
-from meshsweep.plan.space import as_its_trainer_runs, experiment_of
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.predict.prediction import predict, why_unpredictable
 from meshsweep.predict.reasons import duration
-from meshsweep.shell.traced import HOLE
-from meshsweep.spec.layout import AXES, FOLLOWING_AXES, FREE_AXES
 from meshsweep.spec.models.families import columns_of
 from meshsweep.spec.run import Row, Run
-from meshsweep.spec.secrets import is_secret
-from meshsweep.spec.settings.experiment import model_as_typed
-from meshsweep.spec.settings.model_source import Model, find_model
-from meshsweep.spec.settings.validation import validate
+from meshsweep.spec.settings.model_source import find_model
 from meshsweep.spec.soundness import join_doubts
 from meshsweep.spec.tables.columns import LAYOUT, PLANNED, PREDICTION, RESULT, SHAPE
 from meshsweep.spec.tables.csv_files import versioned
@@ -55,12 +46,6 @@ _TELLING = (
     "recompute",
 )
 _MOST_FASTER = 3
-_OF_CLUSTER = ("partition", "account", "qos", "constraint", "exclude")
-# A sweep sizes, names and times its own jobs.
-_OF_ONE_JOB = re.compile(
-    r"nodes|ntasks.*|gpus.*|gres|cpus-.*|mem.*|time.*|job-name|output|error|open-mode|array|dependency|chdir|mail-.*"
-    r"|signal|(no-)?requeue|export|nodelist|wait-all-nodes|overcommit|begin|label|kill-on-bad-exit|wait|jobid|unbuffered"
-)
 
 
 @dataclass
@@ -114,8 +99,9 @@ def _with_results(read: JobRow, results: Row, name: Path, warn: Warn) -> Row:
     if other := [f"{key} {results[key]}" for key in _TELLING if key in row and results.get(key, row[key]) != row[key]]:
         warn(f"{name} is left out, since it is of another run than the job: it has {', '.join(other)}")
         return row
-    # A log's own doubts about its settings are the job's too, and the job gives the sizes that the log lacks.
-    doubts = [each for each in results.get("doubt", "").split("; ") if not re.search("describe|does not give", each)]
+    # The job gives the sizes that its log lacks, and the log would repeat the job's undescribed settings.
+    answered = ("does not give", "describe") if "describe" in row.get("doubt", "") else ("does not give",)
+    doubts = [each for each in results.get("doubt", "").split("; ") if not any(words in each for words in answered)]
     measured = {key: results[key] for key in results.keys() & RESULT.keys() - {"source"}}
     return row | measured | {"doubt": join_doubts(row.get("doubt"), *doubts)}
 
@@ -123,7 +109,6 @@ def _with_results(read: JobRow, results: Row, name: Path, warn: Warn) -> Row:
 @dataclass(frozen=True)
 class Consultation:
     advice: Advice
-    site: Site
     read: patch.Read | None  # where there is a job's file
 
     @staticmethod
@@ -163,7 +148,7 @@ class Consultation:
         network = [each for path in inputs.benches for each in read_network(path)]
         case = Case(run, system, job, form, row, next(iter(inputs.logs), None), ranks, network)
         case = _if_possible(case, warn)
-        return Consultation(advise(case, count), site, read)
+        return Consultation(advise(case, count), read)
 
     def table(self) -> tuple[list[Row], list[str]]:
         rows = versioned(self.advice.rows)
@@ -176,32 +161,6 @@ class Consultation:
             raise InputError("a patch needs the job's script or config, and not only its log")
         case, runs = self.advice.case, self.advice.runs
         return patch.patched(self.read, case.changes(case.run, runs[1]), runs[1]) if runs[1:] else {}
-
-    def sweep(self, results: str) -> str:
-        """The text of a config whose first runs are the job's own layout and the advised ones."""
-        case, run = self.advice.case, self.advice.case.run
-        if not case.format:
-            raise InputError(f"meshsweep cannot start {run.trainer}; write a config with trainer: command")
-        own = as_its_trainer_runs(run.with_layout(run.layout.collapsed(run.shape)), experiment_of(run))
-        axes: dict[str, Any] = {name: list(values) for name, values in allowed_values(case).items() if values}
-        kept = (name for name in AXES if name not in (*FREE_AXES, *FOLLOWING_AXES))
-        axes |= {name: value for name in kept if (value := getattr(own.layout, name)) != AXES[name].default}
-        axes = {name: values for name, values in axes.items() if not (AXES[name].is_unset_at_zero and values == [0])}
-        axes = {name: values for name, values in axes.items() if name in trainer_or_default(run.trainer).axes}
-        model = model_as_typed(Model(run.model, run.shape, constants=run.constants))
-        sizes = run.seq_len, None, run.layout.global_batch_size
-        question = Question(
-            model, [run.layout.gpus], [self.site], *sizes, run.trainer, axes=axes | {"dtype": run.dtype}
-        )
-        options = case.format.sweep_options(case.job, run) if case.job.path else self.site.options_of(run.trainer)
-        first = list(dict.fromkeys([*[own] * (not case.is_out_of_memory), *self.advice.runs[1:3]]))
-        if not (first := [each for each in first if not broken_rules(case, each)]):
-            reason = next((rule.reason for rule in broken_rules(case)), "no layout of it fits")
-            raise InputError(f"a sweep cannot run this job: {reason}")
-        options = _without_secrets(options)
-        validate(trainer_or_default(run.trainer).options, options)
-        cluster = _cluster_of(case.job)
-        return sweep_config(question, first, results, "advise", options, cluster)
 
 
 def _if_possible(case: Case, warn: Warn) -> Case:
@@ -234,30 +193,3 @@ def _run_of(row: Row, name: Path) -> Run:
     if reason := why_unpredictable(run):
         raise InputError(f"{name}: the job cannot run as it is: {reason}")
     return run
-
-
-def _without_secrets(options: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {
-        key: value for key, value in flattened(options).items() if not is_secret(key.rpartition(".")[2], str(value))
-    }
-    return nested(flat)
-
-
-def _as_words(options: Mapping[str, str]) -> list[str]:
-    kept = {
-        name: value for name, value in options.items() if name not in _OF_CLUSTER and not _OF_ONE_JOB.fullmatch(name)
-    }
-    return [
-        f"--{name}{f'={value}' * bool(value)}"
-        for name, value in kept.items()
-        if not (HOLE in value or is_secret(name, value))
-    ]
-
-
-def _cluster_of(job: Job) -> dict[str, Any]:
-    options = job.request.options
-    kind = re.search(r"gpu:([A-Za-z][\w.-]*):\d", options.get("gres", ""))
-    cluster: dict[str, Any] = {name: options.get(name) for name in _OF_CLUSTER} | {"gpu_type": kind and kind[1]}
-    cluster["submit_options"] = _as_words(options)
-    cluster["launch_options"] = job.launcher and _as_words(job.launcher.srun_options)
-    return {name: value for name, value in cluster.items() if value}

@@ -29,7 +29,7 @@ from meshsweep.trainers import BUILT_IN, find_trainer
 from meshsweep.trainers.job_format import JobFormat, Reading
 
 _DEGREES = ("tp", "pp", "cp")
-# These take a trainer's flags too.
+# Programs with such names take a trainer's flags, and do not train.
 _NO_TRAINING = re.compile(r"convert|preprocess|generat|merge|evaluat|infer|export")
 
 
@@ -86,7 +86,7 @@ class JobRow:
 
 
 def is_job(path: Path) -> bool:
-    if path.is_dir() or not path.exists():
+    if not path.is_file():
         return False
     suffix, start = path.suffix.lower(), next(chunks(path, 2**16), b"")
     if suffix == ".json":
@@ -95,22 +95,18 @@ def is_job(path: Path) -> bool:
 
 
 def _format_of(keys: Sequence[str]) -> tuple[str, JobFormat] | None:
-    found = ((name, each) for name in BUILT_IN for each in find_trainer(name).job_formats)
+    formats = [(name, each) for name in BUILT_IN for each in find_trainer(name).job_formats]
     # Megatron's flags are the most like others', so they are asked last.
+    formats.sort(key=lambda pair: pair[1].has_flags)
     known = set(keys)
-    return next((pair for pair in sorted(found, key=lambda pair: pair[1].has_flags) if pair[1].recognizes(known)), None)
+    return next(((name, each) for name, each in formats if each.recognizes(known)), None)
 
 
 def _is_training(words: Sequence[Traced]) -> bool:
     launcher, (program, *rest) = split(words)
     flags = Flags(rest)
-    if _NO_TRAINING.search(
-        " ".join(
-            word.text.rpartition("/")[2]
-            for word in (program, *flags.operands[:1])
-            if not word.text.endswith(CONFIG_SUFFIXES)
-        )
-    ):
+    names = [word.text.rpartition("/")[2] for word in (program, *flags.operands[:1])]
+    if any(_NO_TRAINING.search(name) for name in names if not name.endswith(CONFIG_SUFFIXES)):
         return False
     return bool(_format_of(list(flags.entries)) or (len(launcher) < len(words) and config_named_by(flags)))
 

@@ -99,7 +99,6 @@ _COUNTS_AS_TYPED = PlainSerializer(
 Count = Annotated[int, BeforeValidator(parse_count), WithJsonSchema(_COUNT_SCHEMA)]
 Index = Annotated[int, BeforeValidator(lambda given: parse_count(given, 0))]
 CountAxis = Annotated[Counts, PlainValidator(lambda given: _parse_counts(given, 1)), _COUNTS_AS_TYPED, _COUNTS_SCHEMA]
-IndexAxis = Annotated[Counts, PlainValidator(lambda given: _parse_counts(given, 0)), _COUNTS_AS_TYPED, _COUNTS_SCHEMA]
 
 
 def _is_all(given: Any) -> bool:

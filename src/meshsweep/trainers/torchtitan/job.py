@@ -1,7 +1,9 @@
 """A user's own TOML for torchtitan, from its releases up to 0.2, with the flags that overrule it."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,7 @@ from meshsweep.trainers.torchtitan.settings import OF_STATE, SETTINGS_02
 _KEYS = {setting.column: setting.key for setting in SETTINGS_02[::-1]}
 _SHARDS, _REPLICAS = (f"parallelism.data_parallel_{kind}_degree" for kind in ("shard", "replicate"))
 _LOCAL_BATCH, _MICRO_BATCH = "training.local_batch_size", "parallelism.pipeline_parallel_microbatch_size"
+_MODEL_DEGREES = ("tp", "pp", "cp")
 _SELECTED = "activation_checkpoint.selective_ac_option"
 # Where older releases had a key, beside `training` and `experimental` for every key of `parallelism`.
 _OLDER = {
@@ -37,13 +40,6 @@ def _spellings(key: str) -> tuple[str, ...]:
     section, _, name = key.partition(".")
     moved = (f"{older}.{name}" for older in ("training", "experimental") if section == "parallelism")
     return key, *_OLDER.get(key, ()), *moved
-
-
-def _settled(find: Callable[[], int | None]) -> int | None:
-    try:
-        return find()
-    except Unsettled:
-        return None
 
 
 def _degree(job: Job, column: str) -> int:
@@ -87,70 +83,88 @@ def _virtual_stages(job: Job, reading: Reading) -> int:
     return max(1, stages // int(reading.need("pp")) or 2) if is_looped else 1
 
 
+def _replicas(job: Job) -> int:
+    return int(job.count(*_spellings(_REPLICAS), default=1))
+
+
+def _model_ranks(reading: Reading) -> int:
+    return int(math.prod(map(reading.need, _MODEL_DEGREES)))
+
+
+def _shards(job: Job, reading: Reading) -> int | None:
+    """None where they take the GPUs that are left, and the GPUs are unknown."""
+    if (given := int(job.count(*_spellings(_SHARDS), default=-1, least=-1))) > 0:
+        return given
+    return reading.need("gpus") // _model_ranks(reading) // _replicas(job) if "gpus" in reading.columns else None
+
+
+def _read_degrees(job: Job, reading: Reading) -> None:
+    def gpus() -> int | None:
+        return (shards := _shards(job, reading)) and shards * _replicas(job) * _model_ranks(reading)
+
+    reading.take(**{name: functools.partial(_degree, job, name) for name in (*_MODEL_DEGREES, "ep")})
+    if "gpus" not in reading.columns:
+        reading.take(gpus=gpus)
+        return
+    with contextlib.suppress(Unsettled):
+        if (needed := gpus()) and needed != reading.need("gpus"):
+            reading.refuse("gpus", f"its degrees need {needed} GPUs, and it is given {reading.need('gpus')}")
+
+
+def _read_model(job: Job, reading: Reading) -> None:
+    reading.take(
+        model=lambda: f"{job.get('model.name', default='llama3')}-{job.get('model.flavor', default='debugmodel')}"
+    )
+    if name := reading.columns.get("model"):
+        reading.model = flavor_shape(*name.split("-", 1))
+        if not reading.model:
+            reading.unsettled["model"] = Unknown(f"the flavor {name[:60]} is unknown", job.place_of("model.flavor"))
+
+
+def _zero_stage(job: Job, reading: Reading) -> int:
+    reshards = job.get(*_spellings(_KEYS["zero_stage"]), default="") != "never"
+    return 0 if _shards(job, reading) == 1 and reading.need("cp") == 1 else 3 if reshards else 2
+
+
+def _zero_group_size(job: Job, reading: Reading) -> int | None:
+    if not reading.need("zero_stage") or _replicas(job) == 1:
+        return None
+    return int((_shards(job, reading) or reading.need("gpus")) * reading.need("cp"))
+
+
+def _dtype(job: Job, reading: Reading) -> str:
+    stated = _choice(job, "training.mixed_precision_param", {"bfloat16": "bf16", "float32": "fp32"}, "bfloat16")
+    if stated == "fp32" or reading.need("zero_stage") or _model_ranks(reading) == 1:
+        return stated
+    if job.get("training.dtype", default="") == "bfloat16":
+        return stated
+    reading.doubts.append("it trains in fp32, since torchtitan mixes precisions with tp or pp only under FSDP")
+    return "fp32"
+
+
+def _accumulation(job: Job, reading: Reading) -> int | None:
+    local = int(job.count(*_spellings(_LOCAL_BATCH), default=8))
+    return None if "global_batch_size" in reading.columns else local // reading.need("micro_batch_size") or 1
+
+
 class TorchtitanJob(JobFormat):
     def recognizes(self, keys: Collection[str]) -> bool:
         return "model.flavor" in keys or "job.config_file" in keys
 
     def read(self, job: Job, reading: Reading) -> None:
-        need, take = reading.need, reading.take
-
-        def replicas() -> int:
-            return int(job.count(*_spellings(_REPLICAS), default=1))
-
-        def others() -> int:
-            return math.prod(map(need, ("tp", "pp", "cp")))
-
-        def shards() -> int | None:
-            """None where they take the GPUs that are left."""
-            given = job.count(*_spellings(_SHARDS), default=-1, least=-1)
-            return given if given > 0 else need("gpus") // others() // replicas() if "gpus" in reading.columns else None
-
-        def zero_stage() -> int:
-            reshards = job.get(*_spellings(_KEYS["zero_stage"]), default="") != "never"
-            return 0 if shards() == 1 and need("cp") == 1 else 3 if reshards else 2
-
-        def dtype() -> str:
-            stated = _choice(job, "training.mixed_precision_param", {"bfloat16": "bf16", "float32": "fp32"}, "bfloat16")
-            if (
-                stated == "bf16"
-                and not need("zero_stage")
-                and others() > 1
-                and job.get("training.dtype", default="") != "bfloat16"
-            ):
-                reading.doubts.append(
-                    "it trains in fp32, since torchtitan mixes precisions with tp or pp only under FSDP"
-                )
-                return "fp32"
-            return stated
-
-        def accumulation() -> int | None:
-            local = job.count(*_spellings(_LOCAL_BATCH), default=8)
-            return None if "global_batch_size" in reading.columns else local // need("micro_batch_size") or 1
-
-        take(**{name: lambda name=name: _degree(job, name) for name in ("tp", "pp", "cp", "ep")})
-        if "gpus" not in reading.columns:
-            take(gpus=lambda: (count := shards()) and count * replicas() * others())
-        elif not reading.unsettled.keys() & {"tp", "pp", "cp"} and (
-            ranks := (_settled(shards) or 0) * (_settled(replicas) or 0) * others()
-        ) not in (0, need("gpus")):
-            reading.refuse("gpus", f"its degrees need {ranks} GPUs, and it is given {need('gpus')}")
-        take(model=lambda: f"{job.get('model.name', default='llama3')}-{job.get('model.flavor', default='debugmodel')}")
-        if name := reading.columns.get("model"):
-            reading.model = flavor_shape(*name.split("-", 1))
-            if not reading.model:
-                reading.unsettled["model"] = Unknown(f"the flavor {name[:60]} is unknown", job.place_of("model.flavor"))
+        _read_degrees(job, reading)
+        _read_model(job, reading)
+        need = reading.need
         schedules = {theirs.lower(): ours for ours, theirs in SCHEDULES.items()}
-        take(
+        reading.take(
             seq_len=lambda: job.count("training.seq_len", default=2048),
-            zero_stage=zero_stage,
-            dtype=dtype,
+            zero_stage=lambda: _zero_stage(job, reading),
+            dtype=lambda: _dtype(job, reading),
             attention=lambda: "flash" if need("dtype") == "bf16" else "plain",
-            zero_group_size=lambda: (
-                (need("zero_stage") and replicas() > 1 and (shards() or need("gpus")) * need("cp")) or None
-            ),
+            zero_group_size=lambda: _zero_group_size(job, reading),
             micro_batch_size=lambda: _micro_batch(job, need("pp")),
             global_batch_size=lambda: max(0, job.count("training.global_batch_size", default=0, least=-1)) or None,
-            batch_accumulation_per_replica=accumulation,
+            batch_accumulation_per_replica=lambda: _accumulation(job, reading),
             pp_schedule=lambda: _choice(job, _KEYS["pp_schedule"], schedules, "1f1b") if need("pp") > 1 else "1f1b",
             virtual_stages=lambda: _virtual_stages(job, reading),
             cp_mode=lambda: "ring" if need("cp") > 1 else None,
