@@ -1,5 +1,6 @@
 """What to rent: the cheapest system and GPU count that meet a goal, and sizes nearby that waste less."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -102,7 +103,9 @@ def nearby_sizes(answer: Answer) -> str:
     gpus, samples, terms_s = run.layout.gpus, run.layout.global_batch_size, terms_of(run, space.system)
     useful_s = sum(terms_s[name] for name in COMPUTE_TERMS if name not in ("recompute", "optimizer"))
     is_wasteful = useful_s < (1 - _WASTEFUL) * sum(terms_s.values())
-    batches = _powers_around(samples) or ({2 * samples} if is_wasteful else set())
+    # A batch that shares few factors with the GPU count rules out most degrees of data parallelism.
+    is_awkward = 4 * math.gcd(samples, gpus) < min(samples, gpus)
+    batches = (_powers_around(samples) if is_awkward else None) or ({2 * samples} if is_wasteful else set())
     counts = _powers_around(gpus) or ({gpus // 2} if is_wasteful and gpus > 1 else set())
     gains = {}
     for count, batch in [*((gpus, each) for each in batches), *((each, samples) for each in counts)]:
