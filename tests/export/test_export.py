@@ -22,6 +22,7 @@ from test_torchtitan import QWEN_MOE, write_assets
 from meshsweep import api
 from meshsweep.commands import exporting
 from meshsweep.errors import InputError
+from meshsweep.importing.jobs import Supplied, read_job
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.constants import Constants
 from meshsweep.spec.models.counts import parameter_count
@@ -471,3 +472,16 @@ def test_nanotron_parses_the_export(checkout, tmp_path):  # noqa: F811
     env |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     done = bash(checkout / "python", tmp_path / "parse.py", cwd=tmp_path / "job", **env)
     assert done.stdout.endswith(f"2 {tmp_path}\n"), done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("trainer", ["megatron", "nanotron", "torchtitan"])
+def test_an_exported_job_reads_back_as_its_row(trainer, tmp_path):
+    row = row_of(trainer, PRESETS["llama-8B"], "llama-8B", dp=8, tp=4, batch_accumulation_per_replica=3)
+    export(tmp_path, row | {"zero_stage": 3 if trainer == "torchtitan" else 1})
+    for path in (tmp_path / "job").iterdir():
+        path.write_text(re.sub("FILL_IN_[A-Z_]+", "10", path.read_text()))
+    # torchtitan's job has its model in Python, which is not read.
+    supplied = Supplied(model="llama-8B" if trainer == "torchtitan" else None)
+    read = read_job(tmp_path / "job/train.slurm", supplied).row
+    names = ("trainer", "gpus", "dp", "tp", "micro_batch_size", "global_batch_size", "seq_len", "hidden_size")
+    assert {name: read.get(name) for name in names} == {name: row[name] for name in names}

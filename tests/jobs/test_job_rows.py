@@ -238,3 +238,9 @@ def test_a_file_that_is_no_job_gets_one_error(name, text, words, tmp_path):
     (tmp_path / name).write_text(text)
     with pytest.raises(InputError, match=words):
         api.load(tmp_path / name)
+
+
+def test_a_config_in_python_is_refused_as_such(tmp_path):
+    (tmp_path / "job.sh").write_text("torchrun -m torchtitan.train --module llama3 --config llama3_8b")
+    with pytest.raises(InputError, match="Python function"):
+        read_job(tmp_path / "job.sh", Supplied())

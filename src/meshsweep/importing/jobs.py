@@ -236,6 +236,8 @@ def read_job(
 
 
 def _why_no_job(path: Path, jobs: Sequence[Job], remarks: Sequence[Unknown]) -> str:
+    if any(job.given("module") and job.given("config") for job in jobs):
+        return "its config is a Python function, as in torchtitan 0.4, and no code is run; give the job's log instead"
     if why := next(filter(None, (job.missing("") for job in jobs)), None):
         return f"its trainer's config is unknown ({why}); give that file too"
     if path.suffix.lower() in CONFIG_SUFFIXES:

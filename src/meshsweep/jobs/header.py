@@ -71,8 +71,9 @@ class Request(NamedTuple):
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that SLURM gives the job."""
+        """Those that the scheduler gives the job. By its id, a script only tells whether it runs as one."""
         values = {
+            **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"), "1" if self.options else None),
             **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), self.nodes),
             **dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), self.tasks),
             "SLURM_GPUS_ON_NODE": self.gpus_per_node,

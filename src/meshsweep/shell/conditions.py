@@ -4,8 +4,10 @@ import fnmatch
 import operator
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
+from meshsweep.shell.files import locate
 from meshsweep.shell.traced import Traced, Unknown
 
 _OF_NUMBERS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
@@ -61,8 +63,12 @@ def _compared(left: Traced, sign: str, right: Operand) -> Outcome:
     return Outcome(None, Unknown(f"a test with {sign} is not worked out", left.start))
 
 
-def outcome_of(operands: Sequence[Operand]) -> Outcome:
-    """Files are never looked at, since the job sees other ones than we do."""
+def _is_script_in(folder: Path, name: Traced) -> bool:
+    return bool(re.fullmatch(r"[\w.-]{1,200}\.sh", name.text)) and (folder / name.text) == locate(name, folder)
+
+
+def outcome_of(operands: Sequence[Operand], folder: Path) -> Outcome:
+    """The job sees other files than we do. Only the scripts in its own folder are taken to be the same."""
     rest = list(operands)
 
     def is_next(*signs: str, place: int = 0) -> bool:
@@ -80,7 +86,9 @@ def outcome_of(operands: Sequence[Operand]) -> Outcome:
             return outcome
         if not (re.fullmatch(r"-[a-zA-Z]", first.text) and rest) or is_next(*_AND, *_OR):
             return _is_filled(first)
-        filled = _is_filled(rest.pop(0).value)
+        filled = _is_filled(operand := rest.pop(0).value)
+        if first.text in ("-f", "-e") and _is_script_in(folder, operand):
+            return Outcome(True)
         about_file = Outcome(None, Unknown("it depends on the job's files", first.start))
         return {"-n": filled, "-z": filled.negated()}.get(first.text, about_file)
 

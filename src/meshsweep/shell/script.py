@@ -100,7 +100,7 @@ class _Interpreter(Statements):
         if name in ("source", ".") and rest:
             self._source(rest[0], rest[1:])
         elif name in ("test", "["):
-            return outcome_of([Operand(word) for word in (rest[:-1] if name == "[" else rest)])
+            return outcome_of([Operand(word) for word in (rest[:-1] if name == "[" else rest)], state.folder)
         elif name in ("false", "getopts"):
             return Outcome(False if name == "false" or not state.variables.get(ARGUMENTS) else None)
         elif name == "let":

@@ -240,7 +240,7 @@ class Statements:
             else:
                 parts = self.expander.parts(leaf)
                 operands.append(Operand(whole(parts), pattern_of(parts)))
-        outcome = outcome_of(operands)
+        outcome = outcome_of(operands, self.state.folder)
         return outcome._replace(is_assumed=outcome.is_assumed or "$#" in self.expander.text_of(node))
 
     def _negated_command(self, node: Node) -> Outcome:
