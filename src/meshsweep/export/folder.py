@@ -17,7 +17,7 @@ def _hash(content: bytes) -> str:
 
 
 def _recorded(record: Path) -> dict[str, object]:
-    """Without a sound record, every file counts as edited."""
+    """The recorded hash of each file. Empty if the record is unreadable, so that every file counts as edited."""
     try:
         hashes = json.loads(record.read_bytes())
     except (OSError, ValueError):

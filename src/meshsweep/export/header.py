@@ -64,7 +64,7 @@ def _pbs_options(name: str, cluster: Cluster, request: Request) -> list[str]:
 
 def header_of(scheduler: str, model: str, cluster: Cluster, request: Request) -> Header:
     name = f"train-{re.sub(r'[^A-Za-z0-9_.]+', '-', model)[:40]}".rstrip("-")
-    # A limit among the site's options was chosen for a benchmark too.
+    # A time limit among the site's options is dropped, since it was chosen for benchmarks.
     kept = [option for option in cluster.submit_options if names_in(option) not in ({"time"}, {"walltime"})]
     cluster, on_nodes = cluster.model_copy(update={"submit_options": kept}), replace(request, results=Path(_FOLDER))
     if scheduler == "pbs":
@@ -81,6 +81,6 @@ def header_of(scheduler: str, model: str, cluster: Cluster, request: Request) ->
         lines, example = [f"#SBATCH {option}" for option in options], "#SBATCH --time=2-00:00:00"
         launcher = srun(cluster, on_nodes)
     if not request.time_limit_min:
-        # Inside the option, the mark would get only the scheduler's word that the time is invalid.
+        # The mark goes in a comment: inside the option, the scheduler would only say that the time is invalid.
         lines.append(f"# {blanks.TIME_LIMIT}: replace this line with one such as {example}")
     return Header(lines, " ".join(map(_quoted, launcher)))

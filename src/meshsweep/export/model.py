@@ -16,7 +16,7 @@ from meshsweep.spec.settings.model_source import HUB_ID, Model, find_model
 from meshsweep.text import read_text
 from meshsweep.trainers.base import Weights
 
-# A trainer pads the first, and lengthens the second to the sequence.
+# A trainer pads the vocabulary, and extends the positions to the sequence length.
 _MAY_DIFFER = ("vocab_size", "max_position_embeddings")
 
 
@@ -36,7 +36,7 @@ def _found(option: str, given: str | Mapping[str, Any], run: Run) -> Model:
 
 
 def _model_type_in(folder: Path) -> str:
-    """Empty without a sound config.json. `find_model` says what is wrong with one."""
+    """The `model_type` in the folder's config.json. Empty if that is unreadable, which `find_model` reports."""
     with contextlib.suppress(InputError, ValueError, TypeError, KeyError, RecursionError):
         return str(json.loads(read_text(folder / "config.json", limit_mib=4))["model_type"])
     return ""
@@ -47,7 +47,7 @@ def is_on_hub(name: object) -> bool:
 
 
 def weights_named_by(model: object) -> str | None:
-    """Those that come with a model as a user named it: by its hub id, or by a folder that has them."""
+    """The hub id or the folder of a model's weights, if the user named the model by one that has them."""
     if not isinstance(model, str) or model.lower() in map(str.lower, PRESETS):
         return None
     path = Path(model).expanduser().absolute()
@@ -56,7 +56,7 @@ def weights_named_by(model: object) -> str | None:
 
 
 def weights_at(path: str, may_be_on_hub: bool) -> Weights:
-    """The job may see a folder that is not there where it is exported."""
+    """The checkpoint that `--weights` names. A URL or an absolute path may exist only where the job runs."""
     if may_be_on_hub and is_on_hub(path):
         hub_id, _, revision = path.partition("@")
         return Weights(hub_id, True, revision=revision or "main")
@@ -74,7 +74,7 @@ def weights_at(path: str, may_be_on_hub: bool) -> Weights:
 def with_named_model(
     run: Run, named: str | Mapping[str, Any] | None, weights: Weights | None, experiment: Experiment | None
 ) -> Run:
-    """`named` wins over the row. The weights' config and the row's own `experiment` fill in what it does not know."""
+    """The run with its constants: those of `named`, or else its own, the weights' config's or `experiment`'s."""
     has_config = weights and weights.is_hugging_face and Path(weights.path, "config.json").is_file()
     saved = _found("--weights", weights.path, run) if weights and has_config else None
     if weights and weights.revision:
@@ -100,7 +100,7 @@ def with_named_model(
 
 
 def advice_on_naming(run: Run) -> str:
-    """For a row that does not know its constants. A preset of its shape is only an example."""
+    """Tells the user to give `--model`, with a preset of the row's shape as the example if there is one."""
     presets = [
         name for name, shape in PRESETS.items() if shape == run.shape and find_model(name, Path()).constants.text
     ]

@@ -19,7 +19,7 @@ _DEEPEST_TABLE = 4
 
 
 def tree_around(path: Path) -> Tree | None:
-    """The results folder that this is, or that holds this table. A user's own config may be named sweep.yaml too."""
+    """The results folder at or above `path`. It must have a plan too, since any config may be named sweep.yaml."""
     folders = [path] if path.is_dir() else path.resolve().parents[:_DEEPEST_TABLE]
     return next((tree for tree in map(Tree, folders) if tree.config.is_file() and tree.plan.is_file()), None)
 
@@ -52,7 +52,7 @@ def _checked(name: str, experiment: Experiment, folder: Path) -> Experiment:
 
 
 def checked_options(trainer: str, given: Mapping[str, Any], folder: Path | None) -> dict[str, Any]:
-    """With the files that they name read."""
+    """The trainer's options, validated, with each config file that they name replaced by its content."""
     return validate(find_trainer(trainer).options, given, folder).model_dump(mode="json", exclude_defaults=True)
 
 
@@ -61,7 +61,7 @@ def has_model(experiment: Experiment, run: Run) -> bool:
 
 
 def experiment_for(run: Run, experiments: Mapping[str, Experiment], chosen: str | None) -> Experiment | None:
-    """The one whose trainer options apply: the chosen one, the run's own, or else the only one with its trainer."""
+    """The experiment whose trainer options apply: the chosen one, the run's own, or else one with its trainer."""
     if chosen and chosen not in experiments:
         fix = suggestion(chosen, experiments) if experiments else "give --config"
         raise InputError(f"--experiment: no config has the experiment {chosen}; {fix}")
@@ -80,7 +80,7 @@ def experiment_for(run: Run, experiments: Mapping[str, Experiment], chosen: str 
 
 
 def own_experiment(run: Run, experiments: Mapping[str, Experiment], chosen: str | None) -> Experiment | None:
-    """The one that describes this run's training: the chosen one, the run's own, or else one with its model."""
+    """The experiment that describes this run's training: the chosen one, the run's own, or else one with its model."""
     if not chosen and run.experiment in experiments:
         return experiments[run.experiment]
     found = experiment_for(run, experiments, chosen)

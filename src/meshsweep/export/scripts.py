@@ -65,7 +65,7 @@ def job_file(scheduler: str) -> str:
 
 
 def _renamed(command: str) -> str:
-    """With the export's names for our two variables. Quoted text, such as a model's name, stays as it is."""
+    """The command with the variables of `_RENAMED` renamed, except where the shell would not expand them."""
 
     def expand(piece: re.Match[str]) -> str:
         return piece[0] if piece["inert"] else _OUR_VARIABLE.sub(lambda name: name[1] + _RENAMED[name[2]], piece[0])
@@ -82,7 +82,7 @@ class Scripts:
     scheduler: str
     cluster: Cluster
     placement: Placement
-    python: str | None  # that of the sweep, where `cluster.python` names none
+    python: str | None  # the sweep's own Python, used if `cluster.python` is not set
 
     def files(self, program: Program, header: Header, comments: Sequence[str]) -> dict[str, str]:
         """The job's script comes last, and has the `comments` below its options."""

@@ -30,7 +30,7 @@ def device_of(run: Run, row: Row, system: System) -> DeviceType:
 
 
 def placement_of(run: Run, row: Row, system: System) -> Placement:
-    """On the row's nodes, unless it names none or the system's are too small."""
+    """Places the job on the row's number of nodes, or on more if the system's nodes have fewer GPUs."""
     gpus = run.layout.gpus
     if not (system.gpus_per_node or row.get("nnodes") or gpus == 1):
         raise InputError("the row says neither its nnodes nor a known system; give --system")
@@ -48,7 +48,7 @@ def placement_of(run: Run, row: Row, system: System) -> Placement:
 def settled_experiment(
     run: Run, experiments: Mapping[str, Experiment], chosen: str | None, options: Mapping[str, Any], folder: Path | None
 ) -> Experiment:
-    """One that trains just this run's model. `options` replace its trainer's options, and marks stand for the rest."""
+    """An experiment for just this run's model. `options` override its trainer options; missing ones become marks."""
     trainer, found = find_trainer(run.trainer), experiment_for(run, experiments, chosen)
     given = trainer.export_options(
         run, {**(found.trainer_options if found else trainer.assumed_options), **options}, folder
@@ -71,7 +71,7 @@ def settled_experiment(
 
 
 def as_trainer_runs_it(run: Run, experiment: Experiment, system: System, device: DeviceType) -> Run:
-    """By the rules of planning. Raises InputError if they would leave it out."""
+    """The run with the layout that planning would give it. Raises InputError if planning would leave it out."""
     trainer = find_trainer(run.trainer)
     run = run.with_layout(run.layout.collapsed(run.shape))
     run = run.with_layout(trainer.collapsed(run, experiment).collapsed(run.shape))

@@ -73,7 +73,7 @@ class Weights(NamedTuple):
 
     path: str  # as the job sees it
     is_hugging_face: bool | None  # None where the folder cannot be read from here
-    model_type: str = ""  # of its config.json, which decides the names of its tensors
+    model_type: str = ""  # from its config.json; it decides the names of its tensors
     revision: str = ""  # where `path` is an id on the Hugging Face hub
 
 
@@ -84,14 +84,14 @@ class AdamW(NamedTuple):
     weight_decay: float = 0.1
 
 
-# Of every export, unless the user's own settings have others. The rate rises linearly, and falls to 0 along a cosine.
+# The optimizer's settings in an export, unless the user's own config has others.
 ADAMW = AdamW()
 # The weight of the loss that balances the experts within each sequence, beside the bias of a sigmoid router.
 SEQUENCE_BALANCE_LOSS = 1e-4
 
 
 class RealTraining(NamedTuple):
-    """What `meshsweep export` asks of a trainer. For what is None, the user's own config or a mark stands."""
+    """What `meshsweep export` asks of a trainer. A None is left to the user's config, or becomes a mark."""
 
     training: Training  # as a benchmark would have it, but with no profiler and no forced balance
     steps: int | None = None
@@ -132,7 +132,7 @@ class Trainer:
     assumed_options: ClassVar[Mapping[str, Any]] = {}
     # Whether `export` can start a training from `RealTraining.weights`.
     loads_weights: ClassVar[bool] = False
-    # Whether those may be an id on the Hugging Face hub. Such a trainer takes the model's constants from them.
+    # Whether the weights may be an id on the Hugging Face hub. Such a trainer takes the model's constants from them.
     loads_from_hub: ClassVar[bool] = False
 
     # What it keeps, recomputes and overlaps, and how it cuts stages. Without them, predictions are far less sure.
@@ -176,7 +176,7 @@ class Trainer:
         return ()
 
     def as_timed(self, training: Training) -> Training:
-        """For a benchmark, in which the trainer's own constants stand in if it cannot build the model's."""
+        """The training as a benchmark runs it: with the trainer's own constants, if it cannot build the model's."""
         if self.unbuildable(training.run, training.options or {}):
             return replace(training, run=replace(training.run, constants=UNKNOWN))
         return training
@@ -198,7 +198,7 @@ class Trainer:
         return self.has_trials
 
     def config_files_of(self, training: Training) -> Sequence[str]:
-        """For a trainer whose versions need different ones of `config_files`."""
+        """The files of `config_files` that this run has, for a trainer that does not always write them all."""
         return self.config_files
 
     def trial_program(self, training: Training, placement: Placement, rank: int) -> Program:
@@ -209,7 +209,7 @@ class Trainer:
         raise NotImplementedError
 
     def needs(self, experiment: Experiment) -> Needs:
-        """`meshsweep doctor` looks for these in a job."""
+        """The files and modules that `meshsweep doctor` looks for in the job's environment."""
         return Needs()
 
     def program(self, training: Training, placement: Placement) -> Program | None:
@@ -245,7 +245,7 @@ class Trainer:
         return Exported(replace(program, command=command, files=files))
 
     def layout_flags(self, training: Training) -> str:
-        """Only the layout, as the trainer spells it. By default, the axes that its name has."""
+        """Only the layout, as the trainer spells it. By default, `axis=value` for each axis in the run's name."""
         values = vars(training.run.layout)
         return " ".join(
             f"{name}={values[name]}"

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 
 PREFIX = "FILL_IN_"
-# As grep and Python both read it.
+# It must suit both grep and Python's `re`.
 PATTERN = f"{PREFIX}[A-Z][A-Z_]*"
 HINTS: dict[str, str] = {}
 
@@ -21,6 +21,7 @@ CHECKPOINT_STEPS = _blank("CHECKPOINT_STEPS", "the steps between two checkpoints
 AUX_LOSS = _blank("AUX_LOSS", "the weight of the loss that balances the experts, such as 0.01")
 ROPE_THETA = _blank("ROPE_THETA", "the model's RoPE base, which the row does not know")
 NORM_EPS = _blank("NORM_EPS", "the epsilon of the model's norms, such as 0.00001, which the row does not know")
+# The marks above stand for numbers, and those below for text.
 _NUMBERS = tuple(HINTS)
 OF_CONSTANTS = (ROPE_THETA, NORM_EPS)
 
@@ -50,5 +51,5 @@ def with_bare_numbers(text: str) -> str:
 
 
 def marks_in(lines: Iterable[str]) -> list[tuple[int, str]]:
-    """Each with its line's number."""
+    """Each mark in the lines, as (line number, mark)."""
     return [(number, mark) for number, line in enumerate(lines, 1) for mark in re.findall(PATTERN, line)]

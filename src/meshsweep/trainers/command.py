@@ -84,7 +84,7 @@ class CommandOptions(Section):
 
 
 def _unused(axis: str, experiment: Experiment) -> Rule:
-    """Two rows must not claim different layouts for one and the same command."""
+    """Pins an axis that the command does not use, or two rows would claim different layouts for one command."""
     given = experiment.given(axis)
     listed = given.listed if isinstance(given, Counts) else given
     value = listed[0] if listed else AXES[axis].default
@@ -188,13 +188,13 @@ def _timed(steps: list[Row], training: Training) -> list[Row]:
 
 
 def _add(row: Row, found: dict[str, float], training: Training) -> None:
-    """A step lasts as long as its slowest rank."""
+    """Merges one rank's figures into a step's row. A step lasts as long as its slowest rank."""
     run = training.run
     rate = found.get("tokens_per_s") or found.get("tokens_per_gpu_s", 0) * run.layout.gpus
     rate = rate or found.get("samples_per_s", 0) * run.tokens_per_step / run.layout.global_batch_size
     time_s = found.get("step_time_s") or found.get("step_time_ms", 0) / 1e3 or (rate and run.tokens_per_step / rate)
     if found.keys() & _SPEEDS:
-        # A time that is no time stays, whatever the other ranks took, so that the run is doubted.
+        # An invalid time is kept, whatever the other ranks took, so that the run is doubted.
         times_s = [row.get("step_time_s", time_s), time_s]
         row["step_time_s"] = next((time for time in times_s if not is_a_time(time)), max(times_s))
     if found.get("peak_memory_gib", 0) > row.get("peak_memory_gib", 0):

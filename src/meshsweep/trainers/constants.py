@@ -10,7 +10,7 @@ from meshsweep.spec.run import Run
 from meshsweep.trainers import blanks
 
 _MARKS = {"norm_eps": blanks.NORM_EPS, "rope_theta": blanks.ROPE_THETA}
-# Every trainer takes the first two, and the third says only how new weights are drawn.
+# Every trainer takes `norm_eps` and `rope_theta`, and `initializer_range` says only how new weights are drawn.
 _ALWAYS_TAKEN = (*_MARKS, "initializer_range")
 
 
@@ -33,6 +33,6 @@ def impossible_groups(run: Run) -> list[str]:
 
 
 def with_marks(run: Run) -> Constants:
-    """With a mark to fill in for each constant that has no default and is not known."""
+    """The run's constants, with a mark to fill in for each that has no default and is not known."""
     marks: dict[str, Any] = {name: _MARKS[name] for name in run.constants.missing_for(run.shape)}
     return replace(run.constants, **marks)

@@ -29,19 +29,20 @@ class Reading:
             if column in self.supplied:
                 continue
             try:
-                self.columns |= {} if (value := find()) is None else {column: value}
-                self.unsettled.pop(column, None) if value is not None else None
+                if (value := find()) is not None:
+                    self.columns[column] = value
+                    self.unsettled.pop(column, None)
             except Unsettled as unsettled:
                 self.unsettled[column] = unsettled.why
 
     def need(self, column: str) -> Any:
-        """For a column that follows from this one."""
+        """The column's value. Raises Unsettled without one, so that a column that follows from it stays open too."""
         if column not in self.columns:
             raise Unsettled(self.unsettled.get(column) or Unknown(f"nothing gives {column}"))
         return self.columns[column]
 
     def refuse(self, column: str, why: str) -> None:
-        """For a value that contradicts the others. That of the job's files is left open, and a user's is an error."""
+        """Drops a value that contradicts the others and leaves its column open. Raises if the user supplied it."""
         if column in self.supplied:
             raise InputError(why)
         self.columns.pop(column, None)
@@ -52,7 +53,7 @@ class Reading:
         self.doubts.append(f"the row cannot describe {what or key}{f' ({at.place})' if at else ''}")
 
     def doubt_unless(self, job: Job, harmless: Mapping[str, Collection[Any]]) -> None:
-        """For each key that has another value than these."""
+        """Adds a doubt for each key to which the job gives a value that is not among its harmless ones."""
         for key, values in harmless.items():
             if (entry := job.entry(key)) and entry.value not in (None, *values):
                 self.doubt(job, key)
@@ -65,7 +66,7 @@ class JobFormat:
     has_flags: ClassVar[bool] = False
     # Whether a job gives its model's sizes, and not its name.
     spells_model: ClassVar[bool] = False
-    # Whether changes are spelled in it where there is only a log.
+    # Whether advice is spelled in this format when the user hands in only a log.
     is_usual: ClassVar[bool] = True
 
     def recognizes(self, keys: Collection[str]) -> bool:
@@ -76,7 +77,7 @@ class JobFormat:
         raise NotImplementedError
 
     def habits(self, job: Job, run: Run) -> dict[str, float]:
-        """Those in which the job's fork or settings differ from the trainer, under every layout."""
+        """The habits in which the job's fork or settings differ from the trainer, under every layout."""
         return {}
 
     def tuning(self, job: Job, run: Run) -> tuple[dict[str, Any], dict[str, float]]:

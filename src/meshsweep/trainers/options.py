@@ -38,13 +38,10 @@ def _checked(config: dict[str, Any]) -> dict[str, Any]:
             raise ValueError(f"it has over {_MAX_VALUES:,} values")
         if isinstance(value, str) and is_secret(str(key), value):
             raise ValueError(f"{key} looks like a credential, and would be written to files; export it instead")
-        waiting += (
-            value.items()
-            if isinstance(value, dict)
-            else [(key, item) for item in value]
-            if isinstance(value, list)
-            else []
-        )
+        if isinstance(value, dict):
+            waiting += value.items()
+        elif isinstance(value, list):
+            waiting += [(key, item) for item in value]
     return config
 
 

@@ -8,11 +8,12 @@ from meshsweep.spec.tables.columns import COLUMNS
 from meshsweep.trainers.options import merged
 
 SAME: Final = "the column's own value"
+TORCH_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 
 
 class Setting(NamedTuple):
     key: str  # with dots between its sections
-    column: str = ""  # the one that it decides; without one, a user's value gives the row a doubt
+    column: str = ""  # the column that the key decides; without one, a user's value gives the row a doubt
     # What is written: `SAME`, the trainer's words for ours, or a function of the run. Where that gives None, nothing.
     value: Literal["the column's own value"] | Mapping[Any, Any] | Callable[[Run], Any] | None = None
     # The values that `changed` lets a user give. With None it lets any pass, and the run's own replaces it.

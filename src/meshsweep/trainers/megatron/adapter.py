@@ -31,6 +31,7 @@ from meshsweep.trainers.megatron.arguments import (
     controlled_column,
     doubts_about,
     parsed,
+    values_by_name,
 )
 from meshsweep.trainers.megatron.constants import constant_flags, start_variables, unbuildable
 from meshsweep.trainers.megatron.export import notes, real_arguments, real_flags
@@ -46,12 +47,13 @@ from meshsweep.trainers.templates import template
 SCRIPT_FILE = "megatron.sh"
 START_FILE = "meshsweep_start.py"
 _LLAMA_OPTIONS = tuple(name for name in LLAMA_OPTIONS if name not in ("post_norms", "qk_norm_across_heads"))
-# Ours come last and so would win. These yield to a user's.
+# Flags that we add only if the user has not set them. Ours come last, and would otherwise win.
 _YIELDING_FLAGS = (
     *("split", "position-embedding-type", "attention-dropout", "hidden-dropout"),
     *("moe-router-dtype", "moe-grouped-gemm", "initial-loss-scale", "manual-gc-interval", "recompute-modules"),
     "cross-entropy-fusion-impl",
 )
+# By axis, the flags that a user may set only while that axis stays at its default.
 _SHARED_WITH_AXES = {
     "cuda_graphs": r"(enable-|external-)?cuda-graph(-impl|-modules|-scope)?",
     "ep_overlap": r"overlap-moe-expert-parallel-comm|moe-shared-expert-overlap|overlap-dispatch-backward-.*",
@@ -80,12 +82,12 @@ class MegatronOptions(Section):
 
 
 def _options(given: Mapping[str, Any] | None) -> MegatronOptions:
-    """They were checked when the config was read."""
+    """Parses options that were already checked when the config was read."""
     return MegatronOptions.model_validate(given, context=TRUSTED_PATHS)
 
 
 def _agreeing(training: Training) -> Training:
-    """Without the user's arguments that only repeat what the row says, since our own flags spell that."""
+    """Drops the user's arguments that only repeat what the row says, since our own flags spell that."""
     options = _options(training.options or {"script": ""})
     if not any(controlled_column(argument.name) for argument in parsed(options.arguments)):
         return training
@@ -95,7 +97,7 @@ def _agreeing(training: Training) -> Training:
 
 
 def _without_own_arguments(experiment: Experiment) -> list[Rule]:
-    """A user who sets one of these by an argument keeps it, so its axis must stay at the default."""
+    """Rules that keep an axis at its default where the user's own arguments set one of its flags."""
     words = _options(experiment.trainer_options or {"script": ""}).arguments
     named = {axis: each.name for each in parsed(words) for axis in [each.key_in(_SHARED_WITH_AXES)] if axis}
 
@@ -107,7 +109,7 @@ def _without_own_arguments(experiment: Experiment) -> list[Rule]:
 
 def _flags(training: Training) -> Flags:
     options = _options(training.options or {"script": ""})
-    given = {argument.name: argument.values for argument in parsed(options.arguments)}
+    given = values_by_name(options.arguments)
     flags: Flags = run_flags(training) | (recipe_flags(training.run) if options.benchmark_recipe else {})
     yielding = (*_YIELDING_FLAGS, *constant_flags(training.run))
     flags |= {name: None for name in yielding if given.keys() & {name, f"no-{name}", f"disable-{name}"}}
@@ -172,7 +174,10 @@ def _benchmark_lines(training: Training) -> list[Sequence[str]]:
 
 
 def _without_peers(training: Training) -> Training:
-    """TP overlap and the flex dispatchers map their peers' memory, and only rank 0 indexes a user's data."""
+    """The training as one process can try it, with a fake process group.
+
+    TP overlap and the flex dispatchers map their peers' memory, and only rank 0 indexes a user's data.
+    """
     layout, options = training.run.layout, _options(training.options)
     dispatcher = "" if layout.dispatcher in MERGING_DISPATCHERS else layout.dispatcher
     dropped = DATA_SOURCES | {"data-cache-path", "split", "save", "load"}

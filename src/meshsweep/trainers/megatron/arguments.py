@@ -91,6 +91,10 @@ def parsed(words: Sequence[str]) -> list[Argument]:
     return [argument for argument in arguments if argument.words]
 
 
+def values_by_name(words: Sequence[str]) -> dict[str, list[str]]:
+    return {argument.name: argument.values for argument in parsed(words)}
+
+
 def controlled_column(name: str) -> str:
     """The column that a flag would change, if there is one."""
     return Argument(name, [], []).key_in(_CONTROLLED)

@@ -13,7 +13,7 @@ from meshsweep.trainers.megatron.parsing import column_of, is_fork
 from meshsweep.trainers.megatron.variables import default_variables
 
 DEEPSPEED_CONFIG = "deepspeed_config"
-# Megatron refuses each of these flags in other layouts.
+# Flags that Megatron refuses unless the layout meets their condition.
 DEPENDENT: dict[str, Callable[[Layout], bool]] = {
     "distribute-saved-activations": lambda own: own.recompute == "full" and own.tp > 1 and not own.sequence_parallel,
     "deepspeed-activation-checkpointing": lambda own: own.recompute == "full",
@@ -32,7 +32,7 @@ def _flags(run: Run) -> dict[str, Any]:
 
 
 def _of_fork(job: Job, old: Run, new: Run) -> dict[str, Any]:
-    """Forks share only the oldest flags."""
+    """The changes for a fork, which shares only the oldest flags with Megatron-LM."""
     layout, known = new.layout, r".*-model-parallel-size|micro-batch-size"
     if job.given("recompute_granularity", "recompute_activations"):
         known += "|recompute-(granularity|method|num-layers)"
@@ -63,7 +63,7 @@ def _of_megatron(job: Job, old: Run, new: Run, gpu_model: str) -> dict[str, Any]
 
 
 def padding(job: Job, old: Run, new: Run) -> int | None:
-    """The vocabulary is padded to a multiple of this times tp. 0 where it needs no change, and None if none helps."""
+    """The `--make-vocab-size-divisible-by` that keeps the padded size. 0 if the job's own does, None if none can."""
     if not job.path or job.given("padded_vocab_size", "pad_vocab_size_to") or old.layout.tp == new.layout.tp:
         return 0
     each = job.count("make_vocab_size_divisible_by", default=128)

@@ -57,7 +57,7 @@ class Arguments(dict[str, str]):
         return any(self.get(name, "None") not in ("None", "False", "0") for name in names)
 
     def layer_pattern(self, name: str, layers: int) -> list[bool] | None:
-        """From a list with an entry a layer, or from `([0]*3+[1]*58)`, which Primus may print as it was written."""
+        """Reads a 0 or 1 for each layer, from a list or from `([0]*3+[1]*58)`, which Primus may print as written."""
         pattern: list[bool] = []
         for term in self.get(name, "").strip("()").split("+"):
             if not (match := re.fullmatch(r"\[([01](?:, ?[01])*)\](?:\*(\d{1,4}))?", term)):
@@ -278,7 +278,7 @@ def _state(given: Arguments, layers: int) -> _Reading:
 
 
 def _hybrid_pattern(given: Arguments) -> str:
-    """Without its stages and its depths of multi-token prediction."""
+    """A hybrid's pattern of layers, without its stage borders and its layers of multi-token prediction."""
     names = (name for name in ("hybrid_layer_pattern", "hybrid_override_pattern") if given.is_set(name))
     return next((given[name].partition("/")[0].replace("|", "") for name in names), "")
 
@@ -361,11 +361,11 @@ def _null_vocabulary(given: Arguments, tp: int) -> Row:
 
 
 def _implied_sizes(given: Arguments, row: Row) -> Row:
-    """What early releases have no argument for."""
+    """The sizes that early releases have no argument for."""
     sizes = {"intermediate_size": 4 * row["hidden_size"]} if "ffn_hidden_size" not in given else {}
     if "dp" not in row and "tp" in row and (gpus := given.count("world_size")):
         sizes["dp"] = max(1, gpus // (row["tp"] * row.get("pp", 1) * row.get("cp", 1)))
-    # Only DeepSpeed added accumulation to them.
+    # Among the early releases, only DeepSpeed's fork accumulates gradients.
     if "batch_size" in given and "dp" in sizes and (steps := given.count("gas") or int(not given.is_on("deepspeed"))):
         sizes["global_batch_size"] = row.get("micro_batch_size", 0) * sizes["dp"] * steps
     return {name: size for name, size in sizes.items() if size}

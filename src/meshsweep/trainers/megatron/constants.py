@@ -42,7 +42,7 @@ def unbuildable(run: Run) -> list[str]:
     taken = (*_TAKEN, "library_config") if constants.library_type in _LIBRARY_TYPES else _TAKEN
     if constants.library_config and "library_config" not in taken:
         return lacking(run, taken)
-    # It never normalizes a single weight, and always normalizes several sigmoids.
+    # Megatron never normalizes a single weight, and always normalizes several sigmoids.
     normalizes = {False} if chosen == 1 else {True} if shape.sigmoid_router else {True, False}
     problems = {
         f"rope_theta {constants.rope_theta}, which is no whole number": (constants.rope_theta or 0) % 1,
@@ -130,7 +130,7 @@ def _router_flags(run: Run) -> dict[str, object]:
 
 
 def constant_flags(run: Run) -> dict[str, object]:
-    """For a run of which nothing is `unbuildable`. A constant that is not known gives no flag."""
+    """The flags for the run's constants, none of which may be `unbuildable`. An unknown constant gives no flag."""
     shape, constants = run.shape, run.constants
     is_clamped = constants.hidden_act == CLAMPED_SWIGLU
     return {

@@ -8,7 +8,7 @@ from meshsweep.spec.run import Run
 from meshsweep.trainers import blanks
 from meshsweep.trainers.base import ADAMW, SEQUENCE_BALANCE_LOSS, RealTraining
 from meshsweep.trainers.constants import with_marks
-from meshsweep.trainers.megatron.arguments import DATA_SOURCES, TOKENIZER, is_same_value, parsed
+from meshsweep.trainers.megatron.arguments import DATA_SOURCES, TOKENIZER, is_same_value, parsed, values_by_name
 from meshsweep.trainers.megatron.constants import constant_flags
 from meshsweep.trainers.megatron.flags import Flags, as_words
 
@@ -21,10 +21,10 @@ def _without(arguments: Sequence[str], pattern: str) -> list[str]:
 
 
 def real_arguments(arguments: Sequence[str], real: RealTraining) -> list[str]:
-    """The user's own, with marks for the data and the tokenizer if they name none."""
+    """The user's own arguments, with marks for the data and the tokenizer if they name none."""
     replaced = [_OF_A_BENCHMARK, *[_LENGTH] * bool(real.steps), *["pretrained-checkpoint"] * bool(real.weights)]
     kept = _without(arguments, "|".join(replaced))
-    given = {argument.name: argument.values for argument in parsed(kept)}
+    given = values_by_name(kept)
     if not DATA_SOURCES & given.keys():
         if given.get("tokenizer-type") == ["NullTokenizer"]:
             kept = _without(kept, "tokenizer-type")
@@ -36,7 +36,7 @@ def real_arguments(arguments: Sequence[str], real: RealTraining) -> list[str]:
 
 
 def _starting_weights(real: RealTraining) -> Flags:
-    """Megatron reads them only while `--load` has no checkpoint, and starts the optimizer and schedule anew."""
+    """Megatron reads the weights only while `--load` has no checkpoint, and starts the optimizer and schedule anew."""
     if real.weights and real.weights.is_hugging_face:
         raise InputError(
             f"--weights: {real.weights.path} is in Hugging Face's format, which pretrain_gpt.py cannot read; "
@@ -58,7 +58,7 @@ def real_flags(flags: Flags, arguments: Sequence[str], real: RealTraining) -> Fl
         **{"adam-beta1": ADAMW.beta1, "adam-beta2": ADAMW.beta2, "adam-eps": ADAMW.eps},
         **{"weight-decay": ADAMW.weight_decay, "lr-decay-style": "cosine", "min-lr": 0.0},
     }
-    # Its default weight is 0, so nothing would keep a softmax router from choosing the same few experts. DeepSeek-V3
+    # The balancing loss has weight 0 by default, so a softmax router would drift to the same few experts. DeepSeek-V3
     # is balanced by its router's bias, and has only a small loss within each sequence.
     balancing = "moe-(aux-loss-coeff|router-load-balancing-type)"
     return flags | {
@@ -84,7 +84,7 @@ def real_flags(flags: Flags, arguments: Sequence[str], real: RealTraining) -> Fl
 
 
 def notes(run: Run, arguments: Sequence[str]) -> list[str]:
-    given = {argument.name: argument.values for argument in parsed(arguments)}
+    given = values_by_name(arguments)
     remarks = [
         f"Your {flag} {' '.join(given[flag[2:]])} replaces the model's {' '.join(values)}."
         for flag, *values in as_words(constant_flags(run))

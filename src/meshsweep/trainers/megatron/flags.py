@@ -112,7 +112,7 @@ def _stages(run: Run) -> list[range]:
 
 
 def usual_modules(has_latents: object, has_experts: object) -> tuple[str, ...]:
-    """Those that NVIDIA's recipes recompute."""
+    """The modules that NVIDIA's recipes recompute."""
     return MODULES["latent"] * bool(has_latents) + MODULES["experts"] * bool(has_experts)
 
 
@@ -264,7 +264,7 @@ def recipe_flags(run: Run) -> Flags:
         "manual-gc-interval": 100,
         "no-check-for-nan-in-loss-and-grad": True,
         "moe-permute-fusion": has_experts,
-        # The fused router would pass by our own choice among groups.
+        # The fused router would bypass the scoring of groups that templates/start.py patches in.
         "moe-router-fusion": has_experts and not experts_that_score_a_group(run),
     }
 
@@ -276,7 +276,7 @@ def layout_flags(run: Run) -> Flags:
 
 
 def run_flags(training: Training) -> Flags:
-    """Whatever the trainer's options are."""
+    """All of a benchmark's flags that do not depend on the trainer's options."""
     run = training.run
     plain = replace(run, shape=plain_shape(run.shape))
     model = _model_flags(plain) | _attention_flags(plain) | _expert_flags(plain) | constant_flags(run)

@@ -34,7 +34,7 @@ _SLIGHT = re.compile(
     r"|num_(nodes|gpus)|hostfile|fp4_.*|first_last_layers_bf16|moe_latent_size|fp8_wgrad|openai_gelu|fim_.*"
     r"|.*num_workers|structured_logs.*|abort_on_.*|sync_tp_duplicated_parameters|use_mpi|patch_tokenizer_type"
 )
-# A column that is unsettled takes these along.
+# Where a column is unsettled, so are the columns that follow from it.
 _FOLLOWERS = {
     "tp": ("vocab_size", "expert_tp"),
     "pp": ("virtual_stages",),

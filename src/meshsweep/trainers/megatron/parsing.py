@@ -67,7 +67,7 @@ _MORE_COLUMNS = {
     "recompute_modules": "recompute_modules",
     "layer_stack": r"hybrid_.*pattern|experimental_attention_variant|(linear|mamba|dsa)_.*|attention_output_gate",
 }
-# Our own flags may differ from these, or lack them, in a run that they describe rightly.
+# A user's value for these may differ from ours and still describe the run, so the resulting columns are compared.
 _TOLD_BY_COLUMNS = frozenset(
     (
         *("max_position_embeddings", "num_query_groups", "group_query_attention", "use_flash_attn", "kv_channels"),
@@ -98,7 +98,7 @@ def is_fork(names: Sequence[str] | Given) -> bool:
 
 
 def _stages(given: Arguments) -> int:
-    """Over all pipeline ranks, or 0 where each has one."""
+    """The number of pipeline stages over all ranks, or 0 if the flags do not say how to cut them."""
     if given.is_set("pipeline_model_parallel_layout"):
         layout = given["pipeline_model_parallel_layout"]
         groups = re.findall(r"\(([^()]*)\)\*(\d{1,4})", layout)

@@ -273,7 +273,7 @@ def system_rules(system: System, chooses_overlap: bool) -> list[Rule]:
 
 
 def collapsed(run: Run) -> Layout:
-    """With the default in place of a value that is Megatron's default, or that it cannot apply to this run."""
+    """The layout with one spelling for each of Megatron's defaults, and without what it cannot apply to this run."""
     layout = run.layout
     changes: dict[str, Any] = {}
     # The overlap's buffers hold bf16, and Megatron turns it off when it builds latent attention.

@@ -7,10 +7,9 @@ from meshsweep.spec.run import Run
 
 class Setting(NamedTuple):
     column: str
-    flag: str = ""  # the flag whose value is the column's; empty where a function in flags.py and in log.py is needed
-    others: str = (
-        ""  # a pattern for every other flag that would change the column, without `--`, `--no-` or `--disable-`
-    )
+    flag: str = ""  # the flag whose value is the column's; empty where flags.py and columns.py have to translate it
+    # A pattern for every other flag that would change the column, without `--`, `--no-` or `--disable-`.
+    others: str = ""
     group: str = "always"  # when `flag` is written: also "latent" or "experts", for models with those
 
     @property

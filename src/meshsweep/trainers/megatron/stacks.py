@@ -48,7 +48,7 @@ def letters_of(blocks: Sequence[Block]) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def plain_shape(shape: Shape) -> Shape:
-    """What the flags of a usual model can say of it."""
+    """The shape without its `layer_stack`: as much of it as the flags of a usual model describe."""
     if not shape.layer_stack:
         return shape
     attention: Any = next(iter(stack_of(shape).parts(Attention)), None)
@@ -57,7 +57,7 @@ def plain_shape(shape: Shape) -> Shape:
 
 
 def stack_flags(shape: Shape) -> dict[str, Any]:
-    """What they cannot say. A hybrid's pattern is here without its stages."""
+    """The flags for what `plain_shape` leaves out. A hybrid's pattern has no stage borders here."""
     if not shape.layer_stack:
         return {}
     stack, flags = stack_of(shape), dict[str, Any]()

@@ -32,7 +32,7 @@ def unbuildable(run: Run, model_config: Mapping[str, Any]) -> list[str]:
 
 
 def constant_keys(run: Run, constants: Constants) -> dict[str, Any]:
-    """For a run of which nothing is `unbuildable`. A constant that is not known gives no key."""
+    """The keys for the run's constants, none of which may be `unbuildable`. An unknown constant gives no key."""
     keys: dict[str, Any] = {"rms_norm_eps": constants.norm_eps, "rope_theta": constants.rope_theta}
     keys["no_rope_layer"] = _period_without_rope(run)
     if scaling := constants.rope_scaling:
@@ -42,7 +42,7 @@ def constant_keys(run: Run, constants: Constants) -> dict[str, Any]:
 
 
 def users_keys(run: Run, model_config: Mapping[str, Any]) -> dict[str, Any]:
-    """The base config's `model_config`. If it has another model's sizes, its constants are that model's too."""
+    """The base config's `model_config`, without its constants if its sizes show that they are another model's."""
     is_other = any(model_config.get(name) not in (None, getattr(run.shape, name)) for name in SIZES)
     return {name: value for name, value in model_config.items() if name not in _KEYS or not (is_other or value is None)}
 

@@ -38,7 +38,7 @@ def starting_weights(real: RealTraining) -> dict[str, str]:
 def real_config(
     defaults: dict[str, Any], base: dict[str, Any], of_run: dict[str, Any], real: RealTraining
 ) -> dict[str, Any]:
-    """From the three layers of a benchmark's config."""
+    """A real training's config, from a benchmark's three layers: our defaults, the user's base and the run's keys."""
     run = real.training.run
     schedule = {"learning_rate": real.learning_rate or blanks.LEARNING_RATE, "lr_warmup_steps": blanks.WARMUP_STEPS}
     checkpoints = {"checkpoints_path": "checkpoints", "resume_checkpoint_path": "checkpoints", "save_final_state": True}

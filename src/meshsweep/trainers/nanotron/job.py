@@ -41,7 +41,8 @@ class NanotronJob(JobFormat):
         if any(key.startswith(f"{MODEL}.moe_config.") for key in job.keys):
             reading.unsettled["num_experts"] = Unknown("nanotron's moe_config is not read")
         for setting in changed(SETTINGS, config):
-            reading.doubt(job, setting.key) if setting.column != "qkv_bias" else None
+            if setting.column != "qkv_bias":
+                reading.doubt(job, setting.key)
         reading.doubt_unless(job, {"parallelism.expert_parallel_size": (1,), f"{MODEL}._use_doc_masking": (False,)})
 
     def open_axes(self, job: Job, run: Run) -> OpenAxes:

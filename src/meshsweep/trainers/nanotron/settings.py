@@ -5,14 +5,14 @@ from typing import Any
 
 from meshsweep.spec.run import Row
 from meshsweep.trainers.nanotron.constants import SIZES
-from meshsweep.trainers.settings import SAME, Setting, read
+from meshsweep.trainers.settings import SAME, TORCH_DTYPES, Setting, read
 
 MODEL = "model.model_config"
 SETTINGS = (
     *(Setting(f"{MODEL}.{name}", name, SAME) for name in (*SIZES, "vocab_size", "tie_word_embeddings")),
     Setting(f"{MODEL}.max_position_embeddings", "seq_len", lambda run: run.seq_len),
     Setting("model.make_vocab_size_divisible_by", "vocab_size", lambda run: 1),
-    Setting("model.dtype", "dtype", {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}),
+    Setting("model.dtype", "dtype", TORCH_DTYPES),
     *(Setting(f"parallelism.{axis}", axis, SAME) for axis in ("dp", "tp", "pp")),
     Setting("parallelism.pp_engine", "pp_schedule", {"gpipe": "afab", "1f1b": "1f1b"}),
     Setting("parallelism.tp_mode", "tp_mode", {"all_reduce": "ALL_REDUCE", "reduce_scatter": "REDUCE_SCATTER"}),
@@ -46,6 +46,6 @@ _DEFAULTS = {
 
 
 def settings_in_config(config: Mapping[str, Any]) -> Row:
-    """With nanotron's own defaults for the choices that the config leaves out."""
+    """The columns that a config gives, with nanotron's own defaults for the choices that it leaves out."""
     row = _DEFAULTS | read(SETTINGS, config)
     return row | ({"pp_schedule": "1f1b"} if row.get("pp") == 1 else {})

@@ -38,7 +38,7 @@ _ALLOCATOR = (
 _CAPTURE_STEP = 3
 _TOKENIZER_KEYS = {"0.2": ("model.hf_assets_path", "model.tokenizer_path"), "0.4": ("hf_assets_path",)}
 
-# Its own fake backend is always rank 0, but it keeps a process group that it finds.
+# torchtitan's own fake backend is always rank 0, but it keeps a process group that it finds.
 _TRIAL_02 = "\n" + template(__file__, "trial_02")
 # An older torch's fake all-to-all leaves arbitrary token counts, which would pass for running out of memory.
 _TRIAL_02_EXPERTS = "\n" + template(__file__, "trial_02_experts")
@@ -117,7 +117,7 @@ class Torchtitan(Trainer):
         return unbuildable(run, checked_options(options).planned_version)
 
     def collapsed(self, run: Run, experiment: Experiment) -> Layout:
-        # Planning asks for every layout, and the version may take a look at the disk.
+        # Planning calls this for every layout, so the version, which may be read from disk, is found only if needed.
         layout = as_it_runs(run, "0.2")
         if layout == as_it_runs(run, "0.4"):
             return layout

@@ -149,7 +149,7 @@ def notes(run: Run, options: TorchtitanOptions) -> list[str]:
 
 
 def layout_settings(training: Training, options: TorchtitanOptions) -> str:
-    """0.2's command line cannot hold a pipeline's stages, and 0.4 has none, so these are lines of its config."""
+    """The layout as lines of a config: 0.2's flags cannot hold a pipeline's stages, and 0.4 has no such flags."""
     if options.planned_version == "0.2":
         layout = picked(torchtitan_toml.of_run(training), *_LAYOUT_02)
         return tomli_w.dumps(merged(layout, torchtitan_toml.fp8_settings(training.run, {}))).strip()

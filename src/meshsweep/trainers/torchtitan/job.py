@@ -42,6 +42,15 @@ def _spellings(key: str) -> tuple[str, ...]:
     return key, *_OLDER.get(key, ()), *moved
 
 
+def _is_older(job: Job) -> bool:
+    """Whether the job is for a release in which the local batch was still `training.batch_size`."""
+    return bool(job.given("training.batch_size"))
+
+
+def _local_batch(job: Job) -> int:
+    return int(job.count(*_spellings(_LOCAL_BATCH), default=8))
+
+
 def _degree(job: Job, column: str) -> int:
     return int(job.count(*_spellings(_KEYS[column]), default=1))
 
@@ -63,8 +72,8 @@ def _choice(job: Job, key: str, ours: dict[str, str], default: str) -> str:
 
 
 def _micro_batch(job: Job, pp: int) -> int:
-    local = int(job.count(*_spellings(_LOCAL_BATCH), default=8))
-    if pp > 1 and job.given("training.batch_size") and not job.given(_MICRO_BATCH):
+    local = _local_batch(job)
+    if pp > 1 and _is_older(job) and not job.given(_MICRO_BATCH):
         return max(1, local // int(job.count(*_spellings("parallelism.pipeline_parallel_microbatches"), default=pp)))
     return int(job.count(_MICRO_BATCH, default=1)) if pp > 1 else local
 
@@ -92,7 +101,7 @@ def _model_ranks(reading: Reading) -> int:
 
 
 def _shards(job: Job, reading: Reading) -> int | None:
-    """None where they take the GPUs that are left, and the GPUs are unknown."""
+    """FSDP's shard degree. None if it takes the GPUs that are left, and the number of GPUs is unknown."""
     if (given := int(job.count(*_spellings(_SHARDS), default=-1, least=-1))) > 0:
         return given
     return reading.need("gpus") // _model_ranks(reading) // _replicas(job) if "gpus" in reading.columns else None
@@ -143,7 +152,7 @@ def _dtype(job: Job, reading: Reading) -> str:
 
 
 def _accumulation(job: Job, reading: Reading) -> int | None:
-    local = int(job.count(*_spellings(_LOCAL_BATCH), default=8))
+    local = _local_batch(job)
     return None if "global_batch_size" in reading.columns else local // reading.need("micro_batch_size") or 1
 
 
@@ -192,7 +201,7 @@ class TorchtitanJob(JobFormat):
 
     def open_axes(self, job: Job, run: Run) -> OpenAxes:
         axes: OpenAxes = dict.fromkeys(("tp", "micro_batch_size", "compile", "recompute"))
-        if job.given("training.batch_size"):
+        if _is_older(job):
             return axes
         axes |= dict.fromkeys(("cp", "cp_mode", "zero_stage", "zero_group_size", "tp_overlap", "ep", "expert_tp"))
         if not any(
@@ -209,7 +218,7 @@ class TorchtitanJob(JobFormat):
         def has_one_local_batch(other: Run) -> bool:
             return other.layout.pp > 1 or other.layout.batch_accumulation_per_replica == 1
 
-        is_older = bool(job.given("training.batch_size"))
+        is_older = _is_older(job)
         return [
             *[Rule("this release of torchtitan cannot accumulate gradients", has_one_local_batch)] * is_older,
             Rule(
@@ -224,7 +233,7 @@ class TorchtitanJob(JobFormat):
     def changes(self, job: Job, old: Run, new: Run, gpu_model: str) -> dict[str, Any]:
         before, after = (flattened(written((*SETTINGS_02, *OF_STATE), run)) for run in (old, new))
         changes = {key: value for key, value in difference(before, after).items() if key not in _NOT_WRITTEN}
-        axes, layout, is_older = changed_axes(old, new), new.layout, job.given("training.batch_size")
+        axes, layout, is_older = changed_axes(old, new), new.layout, _is_older(job)
         if layout.pp == 1:
             changes.pop(_MICRO_BATCH, None)
         elif "pp" in axes:

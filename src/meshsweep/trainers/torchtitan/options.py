@@ -108,12 +108,12 @@ class TorchtitanOptions(Section):
 
 
 def checked_options(dump: Mapping[str, Any] | None) -> TorchtitanOptions:
-    """From the dump of options that were validated when the config was loaded."""
+    """Parses the dump of options that were validated when the config was loaded."""
     return TorchtitanOptions.model_validate(dump, context=TRUSTED_PATHS)
 
 
 def undescribed_settings(config: Mapping[str, Any], run: Run) -> list[str]:
-    """As `key = value`."""
+    """The user's settings that no column describes, each as `key = value`."""
     fp8, replaced = run.layout.fp8, written(OF_STATE, run)
     harmless = HARMLESS | (_HARMLESS_COMPILED if run.layout.compile else {})
     harmless = {key: values for key, values in harmless.items() if not value_at(replaced, key)}

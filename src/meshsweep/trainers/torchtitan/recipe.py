@@ -92,7 +92,7 @@ def _constants(run: Run, constants: Constants) -> dict[str, Any]:
     if run.shape.num_experts:
         values |= {name: getattr(constants, name) for name in of_experts}
         values["dense_layers"] = [index for index, has in enumerate(constants.has_experts(run.shape)) if not has]
-        # torchtitan's own Qwen3 has the second weight.
+        # 1e-3 is the weight in torchtitan's own Qwen3.
         values["balance_loss"] = SEQUENCE_BALANCE_LOSS if run.shape.sigmoid_router else 1e-3
     return values
 

@@ -15,7 +15,7 @@ TEST_DATA = "tests/assets/c4_test"
 
 
 def timed_constants(run: Run) -> Constants:
-    """With Llama 3's values for those that are not known, which will do for a benchmark."""
+    """The run's constants, with Llama 3's values for unknown ones, which will do for a benchmark."""
     constants = run.constants
     return replace(constants, norm_eps=constants.norm_eps or 1e-5, rope_theta=constants.rope_theta or 500000.0)
 
@@ -143,7 +143,7 @@ OF_STATE = (
 
 
 def recomputed_layers(run: Run) -> list[int]:
-    """Empty where all are, or none."""
+    """The indices of the recomputed layers. Empty if all layers are recomputed, or none."""
     return [layer for layers in run.stage_layers() for layer in layers[: run.layout.recompute_layers]]
 
 

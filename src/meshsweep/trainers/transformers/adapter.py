@@ -190,7 +190,7 @@ class Transformers(Trainer):
         return [name for name in _files(training, Placement("cuda", 1), {}) if name in self.config_files]
 
     def needs(self, experiment: Experiment) -> Needs:
-        """Whatever one of the experiment's layouts may need."""
+        """The modules that any of the experiment's layouts may need."""
         given = {name: experiment.given(name) for name in ("zero_stage", "lora_rank", "frozen_bits")}
         values = {name: each.among(range(9)) for name, each in given.items()}
         values |= {name: experiment.given(name) for name in ("optimizer", "offload", "fused_loss", "attention_kernel")}
@@ -201,7 +201,7 @@ class Transformers(Trainer):
         return _benchmark(training, placement)
 
     def can_try(self, training: Training) -> bool:
-        """DeepSpeed has no fake process group, and a router would send a fake peer's weights' tokens anywhere."""
+        """DeepSpeed has no fake process group. Under FSDP, a router's weights from fake peers would be arbitrary."""
         run = training.run
         return not uses_deepspeed(run.layout) and not (uses_fsdp(run.layout) and run.shape.num_experts)
 

@@ -9,7 +9,7 @@ from meshsweep.spec.run import Run
 from meshsweep.trainers.job_format import OpenAxes, Reading
 from meshsweep.trainers.transformers.job import ACCUMULATION, DEEPSPEED, MICRO_BATCH, TrainerJob
 
-# The keys that may leave a column to the Trainer.
+# By column, DeepSpeed's keys in which `auto` leaves the value to the Trainer.
 _OF_DEEPSPEED = {
     "dtype": (f"{DEEPSPEED}.bf16.enabled", f"{DEEPSPEED}.fp16.enabled"),
     "micro_batch_size": (MICRO_BATCH,),
@@ -75,12 +75,12 @@ class AxolotlJob(TrainerJob):
         return "base_model" in keys and bool({"sequence_len", "datasets"} & set(keys))
 
     def is_mixed(self, job: Job, dtype: str) -> bool:
-        """Every GPU that we know has bf16, which is what `auto` asks."""
+        """`bf16: auto` means bf16 if the GPU has it, and every GPU that we know does."""
         is_automatic = job.get("bf16", default="" if job.is_on("fp16") else "auto") == "auto"
         return super().is_mixed(job, dtype) or (dtype == "bf16" and (is_automatic or job.is_on("bfloat16")))
 
     def is_pure(self, job: Job, reading: Reading) -> bool:
-        """It loads the model in bf16, and only sharding or adapters bring weights in fp32."""
+        """axolotl loads the model in bf16, and only sharding or adapters bring weights in fp32."""
         return not (reading.need("zero_stage") or reading.need("lora_rank"))
 
     def recomputes(self, job: Job) -> bool:
@@ -90,7 +90,7 @@ class AxolotlJob(TrainerJob):
         return bool(job.choice("adapter", among=("", "lora", "qlora"), default=""))
 
     def open_axes(self, job: Job, run: Run) -> OpenAxes:
-        """Its fused losses need a plug-in."""
+        """axolotl's fused losses need a plug-in, so `fused_loss` stays as it is."""
         return {name: values for name, values in super().open_axes(job, run).items() if name != "fused_loss"}
 
 

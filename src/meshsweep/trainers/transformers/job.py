@@ -9,7 +9,7 @@ from meshsweep.jobs.job import Job
 from meshsweep.shell.traced import Unknown
 from meshsweep.spec.run import Run
 from meshsweep.trainers.job_format import JobFormat, OpenAxes, Reading, changed_axes
-from meshsweep.trainers.transformers.settings import ARGUMENTS, UNDESCRIBED
+from meshsweep.trainers.transformers.settings import UNDESCRIBED
 
 DEEPSPEED = "deepspeed"
 MICRO_BATCH, ACCUMULATION = f"{DEEPSPEED}.train_micro_batch_size_per_gpu", f"{DEEPSPEED}.gradient_accumulation_steps"
@@ -35,7 +35,7 @@ def _uses_deepspeed(job: Job) -> bool:
 
 
 def _fsdp_strategy(job: Job) -> str:
-    """All that the job says of it, in lower case. Empty without FSDP."""
+    """The job's words for its FSDP strategy, joined and in lower case. Empty without FSDP."""
     is_on = job.is_on("launcher.use_fsdp") or job.given("fsdp_version")
     how = str(job.get("fsdp", default="") or "") or "on" * bool(
         is_on or job.get("launcher.distributed_type", default="") == "FSDP"
@@ -104,7 +104,7 @@ class TrainerJob(JobFormat):
         return 4 if is_4 else 8 if job.is_on("load_in_8bit") else stated if stated in (4, 8) else None
 
     def kernel(self, job: Job) -> str:
-        """As `attn_implementation` has it."""
+        """The attention kernel, named as in `attn_implementation`."""
         flash = "fa2" if job.is_on("use_flash_attn", "flash_attention", "use_flash_attention_2") else ""
         return flash or str(job.get(*self.keys["attention"], default=""))
 
@@ -223,7 +223,7 @@ class TrainerJob(JobFormat):
         return axes
 
     def switch(self, job: Job, column: str, is_on: bool) -> dict[str, Any]:
-        """Every key that has it on goes off, or the first goes on."""
+        """The changes that turn a column on, by one key, or off, by every key for it that the job gives."""
         return (
             {self._key(job, column): True}
             if is_on
@@ -261,8 +261,7 @@ class TrainerJob(JobFormat):
         return "To resume from a checkpoint, convert it first: its optimizer state is saved for one way of sharding."
 
     def sweep_options(self, job: Job, run: Run) -> dict[str, Any]:
-        ours = {setting.key for setting in ARGUMENTS}
-        numbers = {key: _number(job, key) for key in _OF_OPTIMIZER if key not in ours}
+        numbers = {key: _number(job, key) for key in _OF_OPTIMIZER}
         options = {"training_arguments": {key: value for key, value in numbers.items() if value is not None}}
         alpha = _number(job, "lora_alpha") if run.layout.lora_rank else None
         return options | ({"lora": {"lora_alpha": int(alpha)}} if alpha else {})

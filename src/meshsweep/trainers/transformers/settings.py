@@ -4,7 +4,7 @@ from typing import Any
 
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.run import Run
-from meshsweep.trainers.settings import SAME, Setting
+from meshsweep.trainers.settings import SAME, TORCH_DTYPES, Setting
 
 DEEPSPEED_FILE = "deepspeed.json"
 # These cost time or memory that no column describes.
@@ -12,7 +12,6 @@ UNDESCRIBED = (
     *("label_smoothing_factor", "neftune_noise_alpha", "torch_empty_cache_steps", "full_determinism", "optim_args"),
     "ddp_backend",
 )
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
 _KERNELS = {"fa2": "flash_attention_2", "fa3": "flash_attention_3"}
 # The elements that DeepSpeed reduces or gathers at once. Its default of 500 million takes gigabytes of buffers.
 _BUCKET_PER_WIDTH = 4
@@ -35,7 +34,7 @@ def _has_mixed(run: Run, dtype: str) -> bool:
     return run.dtype == dtype and run.layout.master_weights
 
 
-# Of `TrainingArguments`. A user may give none of these.
+# The fields of `TrainingArguments` that follow from a column. A user may give none of them.
 ARGUMENTS = (
     Setting("per_device_train_batch_size", "micro_batch_size", SAME),
     Setting("gradient_accumulation_steps", "batch_accumulation_per_replica", SAME),
@@ -92,13 +91,13 @@ def deepspeed_config(run: Run) -> dict[str, Any]:
 
 
 def lora_config(run: Run) -> dict[str, Any]:
-    """Without `target_modules`, which train.py finds in the model, since every type has names of its own."""
+    """PEFT's `LoraConfig`. train.py finds `target_modules` in the model, since their names differ by model type."""
     return {"task_type": "CAUSAL_LM", "r": run.layout.lora_rank, "lora_alpha": 2 * run.layout.lora_rank}
 
 
 def loading_options(run: Run) -> dict[str, Any]:
-    """For `from_pretrained`. FSDP2 and DeepSpeed make master weights themselves; without them the model is those."""
-    layout, dtype = run.layout, _DTYPES[run.dtype]
+    """The options of `from_pretrained`. Master weights load as fp32, unless FSDP2, DeepSpeed or PEFT makes them."""
+    layout, dtype = run.layout, TORCH_DTYPES[run.dtype]
     is_master = layout.master_weights and not (layout.lora_rank or layout.zero_stage)
     kernel = "eager" if layout.attention == "plain" else _KERNELS.get(layout.attention_kernel, "sdpa")
     options: dict[str, Any] = {"dtype": "float32" if is_master else dtype, "attn_implementation": kernel}
