@@ -276,7 +276,7 @@ def _as_frame(table: Table) -> pd.DataFrame:
 
 
 def _source(table: Table) -> Source:
-    """A results folder is loaded as a table."""
+    """A file is left to be read later; a results folder is loaded into a DataFrame now."""
     if isinstance(table, str | os.PathLike) and not Path(table).is_dir():
         return Source(Path(table))
     return Source(_name_of(table), _as_frame(table))

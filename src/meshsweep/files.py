@@ -16,7 +16,7 @@ GIB = 2**30
 
 @contextlib.contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
-    """A file to write, which becomes `path` once it is whole."""
+    """Yields a temporary path, which is renamed to `path` if the block succeeds."""
     if path.exists() and not path.is_file():
         # Renaming over a pipe or a device, such as /dev/stdout, would destroy it.
         yield path

@@ -26,7 +26,7 @@ FREE_EXPANSION_BYTES = 256 * MIB
 MAX_EXPANDED_BYTES = 64 * GIB
 _LOG_CHUNK_BYTES = MIB // 4
 _MAX_LINE_BYTES = MIB
-# What is looked at of one line.
+# Only this many bytes of a line are read.
 LINE_LIMIT = 2000
 _COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 

@@ -18,7 +18,7 @@ def divisors(number: int) -> list[int]:
 
 
 def all_values(name: str, shape: Shape, gpus: int) -> Sequence[Any]:
-    """Every value of an axis, for any but `dp` and the batch's two."""
+    """Every value of an axis other than `dp`, `micro_batch_size` and `batch_accumulation_per_replica`."""
     axis = AXES[name]
     if axis.kind is bool:
         return (axis.default, not axis.default)
@@ -28,13 +28,13 @@ def all_values(name: str, shape: Shape, gpus: int) -> Sequence[Any]:
         return axis.values
     if name == "recompute_layers":
         return range(shape.total_layers)
-    parted = {
+    must_divide = {
         "tp": shape.num_attention_heads,
         "ulysses_degree": shape.num_attention_heads,
         "ep": shape.num_experts or 1,
         "expert_tp": shape.moe_intermediate_size or 1,
     }
-    values = divisors(math.gcd(gpus, parted.get(name, gpus)))
+    values = divisors(math.gcd(gpus, must_divide.get(name, gpus)))
     return [0, *values[1:]] if axis.is_unset_at_zero else values
 
 

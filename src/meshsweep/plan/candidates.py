@@ -43,7 +43,7 @@ class Candidates:
 
 
 def find_candidates(config: Config) -> Candidates:
-    """Ordered by GPU count. `config.system.device` is not `auto`."""
+    """The runs of all experiments, ordered by GPU count. `config.system.device` must not be `auto`."""
     found = Candidates()
     for name in config.experiments:
         try:
@@ -58,7 +58,7 @@ def find_candidates(config: Config) -> Candidates:
 
 
 def with_measured(found: Candidates, config: Config, measured: Iterable[Run]) -> Candidates:
-    """A shortlist changes with the system and the release, but what was measured stays a candidate."""
+    """Adds the measured runs of `all_axes` experiments, which a new system or release may drop from the shortlist."""
     starts = {contest_of(run): run for run in found.runs if config.experiments[run.experiment].all_axes}
     spaces = [Space.of(run, config.system, config.experiments[run.experiment]) for run in starts.values()]
     adopted = (space.adopted(run) for run in measured for space in spaces if not run.repeat)

@@ -24,7 +24,7 @@ MAX_GPUS = 2**16
 
 
 def _as_native(run: Run) -> Run:
-    """Whatever trainer the row names, it is the built-in one that runs."""
+    """The run on one node, with idle settings reset. The built-in trainer runs it, whatever trainer it names."""
     return replace(run.with_layout(run.layout.collapsed(run.shape)), nnodes=1)
 
 
@@ -56,7 +56,7 @@ def trial_here(run: Run, placement: Placement) -> Row:
 
 
 def skipped_by_dry_run(run: Run, system: System, cache: Path) -> Row:
-    """The columns of a run that a dry run shows to be in vain, or none."""
+    """The `status` and `evidence` of a run whose dry run fails or needs too much memory; otherwise an empty row."""
     file = cache / f"{digest(run.name, 16)}.json"
     if not file.exists():
         # In a process of its own, since the workflow's has threads and must not fork or import torch.

@@ -47,7 +47,7 @@ class LeftOut:
 
 
 def combinations(name: str, experiment: Experiment, system: System) -> Iterator[Run | LeftOut]:
-    """By GPU count. `system.device` is not `auto`."""
+    """Each combination as a run or as left out, ordered by GPU count. `system.device` must not be `auto`."""
     rules = rules_for(experiment, system.device, system)
     variants_of = functools.cache(functools.partial(_variants, experiment))
     counts, workloads = gpu_counts(experiment, system), workloads_of(name, experiment, system)

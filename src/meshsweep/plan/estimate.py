@@ -29,7 +29,7 @@ def wall_s(job: Job, system: System) -> float:
     if job.training:
         return run_wall_s(job.training.run, job.training.steps, system)
     if job.trial:
-        # Of a pipeline, up to three ranks are tried in turn.
+        # A trial runs up to three of the pipeline ranks, one after another.
         return run_wall_s(job.trial, TRIAL_STEPS, system) * min(job.trial.layout.pp, 3)
     return STARTUP_S[system.device] + _BENCH_S[system.device]
 
@@ -56,7 +56,7 @@ def gpu_hours(config: Config, runs: Iterable[Run]) -> float:
 
 
 def most_runs(config: Config, runs: Iterable[Run]) -> int:
-    """As many as there are, except where a guided search has a budget of runs."""
+    """The number of runs, with each contest of a guided search capped at its budget."""
     guided = {name: each.budget.most_runs for name, each in config.experiments.items() if each.search == "guided"}
     counts = Counter((run.experiment, contest_of(run) if run.experiment in guided else None) for run in runs)
     return sum(int(min(count, guided.get(name, count))) for (name, _), count in counts.items())

@@ -16,7 +16,7 @@ from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.soundness import LIKELY_TO_FIT
 
-# How the evidence of a run begins that a dry run has ruled out.
+# The prefixes of `evidence` for a run that its dry run has ruled out.
 BY_DRY_RUN = "its dry run"
 TOO_LARGE_FOR_DRY_RUN = f"{BY_DRY_RUN} needs"
 
@@ -46,7 +46,7 @@ def ever_smaller(run: Run, rules: Sequence[Rule]) -> Iterator[Run]:
 
 
 def _partly_recomputed(origin: Run, system: System) -> Run | None:
-    """With as few layers recomputed as are likely to do, given that it did not fit without."""
+    """The out-of-memory run with the fewest recomputed layers that are likely to fit, or None if it needs all."""
     if origin.layout.micro_batch_size > 1 or origin.layout.recompute == "full" or why_unpredictable(origin):
         return None
     margin = margin_for(LIKELY_TO_FIT, habits_of(origin.trainer, system).memory_doubt)

@@ -30,7 +30,7 @@ def size_of(run: Run, axis: str) -> int:
 
 
 def resized(run: Run, axis: str, size: int) -> Run:
-    """The number of micro-batches stays as it is."""
+    """The run with `axis` set to `size`, and the same number of micro-batches."""
     if axis == "image_size":
         shape = replace(run.shape, image_size=size)
         return replace(run, shape=shape, seq_len=image_tokens(shape))
@@ -80,13 +80,13 @@ class _Bracket:
 
 
 def _brackets(settings: Longest, candidates: Sequence[Run], results: Mapping[Run, Row]) -> list[_Bracket]:
-    def line(run: Run) -> Run:
+    def without_size(run: Run) -> Run:
         return resized(run, settings.axis, max(1, run.shape.patch_size))
 
     rows: dict[Run, dict[int, Row]] = {}
     for run, row in results.items():
-        rows.setdefault(line(run), {})[size_of(run, settings.axis)] = row
-    starts = {line(run): run for run in candidates}
+        rows.setdefault(without_size(run), {})[size_of(run, settings.axis)] = row
+    starts = {without_size(run): run for run in candidates}
     return [_Bracket(run, settings.axis, rows[key]) for key, run in starts.items() if key in rows]
 
 

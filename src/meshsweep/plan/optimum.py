@@ -20,31 +20,32 @@ from meshsweep.predict.prediction import predict, why_unpredictable
 from meshsweep.spec.layout import AXES, Layout
 from meshsweep.spec.run import Run
 
-# A round looks around this many layouts, of which each mesh may have only a few, so that no one idea takes over.
+# Each round rates the neighbours of `_BEAM` layouts. Few may share a mesh, which keeps the beam diverse.
 _BEAM, _OF_ONE_MESH, _ROUNDS = 24, 2, 10
-# A search that goes on from another needs less. It also starts from layouts that were a little too large.
+# `refined` continues an earlier search with a smaller beam, and also starts from layouts that nearly fitted.
 _SHORT_BEAM, _SHORT_ROUNDS, _NEAR_MISSES, _NEARLY_FITS = 6, 4, 300, 1.3
-# A layout that does not fit may still lead to one that does. Each 1% too much counts as this many in time.
+# A layout that does not fit may still lead to one that does. Each 1% of excess memory costs this many % of time.
 _OVERFULL = 4
 # Of two layouts that are equally fast, the one with fewer settings wins.
 _SETTING_COST = 1e-4
-# These are predicted as fast as DeepEP. HybridEP needs a build of its own to span nodes, and NCCL EP the newest stack.
+# These dispatchers are predicted as fast as DeepEP, so ties go to the one that is easiest to install. HybridEP needs a
+# build of its own to span nodes, and NCCL EP the newest stack.
 _BUILD_EFFORT = {"hybridep": 1, "ncclep": 2}
 # A shortlist spreads over at least this many meshes, and tries this many micro-batches on each.
 _MESHES, _SIZES = 20, 5
 _DETAILS = ("attention", "fused_loss", "compile", "fp8", "grad_dtype", "dispatcher", "attention_kernel", "cuda_graphs")
 _OFFLOADS = ((1, "optimizer"), (3, "optimizer"), (3, "all"))
 _SETTING_COSTS = tuple((axis.default, _SETTING_COST + axis.least_gain) for axis in AXES.values())
-# Of the layouts that are rated together, this many are tried with only some layers recomputed.
+# This many layouts of each rated batch are also tried with only some layers recomputed.
 _PARTLY_RECOMPUTED = 200
-# About what is left of a step's time without full recomputation.
+# A step's time without recomputation, as a rough share of its time with full recomputation.
 _WITHOUT_RECOMPUTING = 0.75
 
 
 class Rated(NamedTuple):
     run: Run
     step_time_s: float
-    fullness: float  # the share of the device's memory that it needs, with the margin for its space's chance
+    fullness: float  # needed memory over available memory, with the safety margin of `Space.least_fit_chance`
 
     @property
     def fits(self) -> bool:
@@ -63,7 +64,7 @@ def kind_of(layout: Layout) -> tuple[object, ...]:
 
 
 def _starts(space: Space) -> Iterator[Layout | None]:
-    """Each mesh in a few usual ways, from the quickest to the smallest."""
+    """The layouts that a search starts from: each mesh with a few usual settings, from fast to memory-saving."""
 
     def wish(**axes: Any) -> dict[str, Any]:
         return {name: value for name, value in axes.items() if value in space.values(name)}
@@ -97,7 +98,7 @@ def _starts(space: Space) -> Iterator[Layout | None]:
 
 
 def _worth_recomputing(rated: Sequence[Rated]) -> list[Run]:
-    """The fastest of those that are too large as they are, or that may recompute more layers than they must."""
+    """The fastest runs that are too large without recomputation, or that may recompute more layers than needed."""
     hopes = [
         (time_s * (_WITHOUT_RECOMPUTING if run.layout.recompute == "full" else 1), run)
         for run, time_s, fullness in rated
@@ -143,7 +144,7 @@ class _Walk:
     def take(self, count: int, of_one_mesh: float, kinds: set[tuple[object, ...]] | None = None) -> list[Layout]:
         """The best valid layouts of the queue. The rules take longer than a prediction, so they are asked only here.
 
-        With `kinds`, each has a kind that is not yet among them.
+        With `kinds`, layouts of those kinds are passed over, and the kind of each one taken is added to the set.
         """
         taken: list[Layout] = []
         put_off, meshes = [], Counter[tuple[int, ...]]()

@@ -13,7 +13,7 @@ class MemoryProofs:
         self._failed.setdefault(_but_for_batch(out_of_memory), []).append(out_of_memory)
 
     def against(self, run: Run) -> str:
-        """Why this run cannot fit, or nothing."""
+        """Why this run cannot fit, or an empty string."""
         for failed in self._failed.get(_but_for_batch(run), ()) if self._failed else ():
             # A pipeline with a smaller global batch may hold fewer samples at once, whatever its micro-batch.
             holds_as_much = run.layout.pp == 1 or run.layout.global_batch_size >= failed.layout.global_batch_size

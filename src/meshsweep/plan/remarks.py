@@ -9,7 +9,7 @@ from meshsweep.trainers.native import left_out_of
 
 
 def untimed_of(experiment: Experiment, name: str = "the model") -> list[str]:
-    """A line for each model that has any."""
+    """Warnings about how the experiment's models differ from what is timed, predicted or exported."""
     lines, trainer = [], find_trainer(experiment.trainer)
     for model in experiment.model if experiment.trainer != "command" else ():
         title, constants = model.name or name, model.constants

@@ -24,7 +24,7 @@ _SMALL_MICRO_BATCH = 8
 
 
 def experiment_of(run: Run) -> Experiment:
-    """One that could have planned the run. A trainer that is not installed gets only the general rules."""
+    """An experiment that could have planned the run. A trainer that is not installed gets only the general rules."""
     try:
         name, options = run.trainer, find_trainer(run.trainer).placeholder_options
     except InputError:
@@ -50,7 +50,7 @@ def trainings_of(workload: Run, experiment: Experiment) -> list[Run]:
 
 
 def _fullest_stage(run: Run) -> int:
-    """Its layers."""
+    """The number of layers in the pipeline stage that has the most."""
     stages = run.layout.pp * run.layout.virtual_stages
     if stages > run.shape.total_layers:
         return 1
@@ -58,7 +58,7 @@ def _fullest_stage(run: Run) -> int:
 
 
 def as_its_trainer_runs(run: Run, experiment: Experiment) -> Run:
-    """With the one layout that stands for all that the trainer would run alike."""
+    """The run with a canonical layout, so that layouts which its trainer runs identically compare equal."""
     if run.layout.recompute_layers and run.layout.recompute_layers >= _fullest_stage(run):
         run = run.with_layout(replace(run.layout, recompute_layers=0))
     if run.layout.document_len >= run.seq_len:
@@ -99,8 +99,8 @@ class Space:
             # A search works out the one number that is worth trying.
             return [0]
         if name == "micro_batch_size":
-            # Among large ones the powers of two will do, unless their number is limited too.
-            most = layout.global_batch_size if FOLLOWING_AXES[1] in self.limits else _SMALL_MICRO_BATCH
+            # Large sizes must be powers of two, unless the number of micro-batches is limited too.
+            most = layout.global_batch_size if "batch_accumulation_per_replica" in self.limits else _SMALL_MICRO_BATCH
             values: Sequence[Any] = [n for n in divisors(layout.global_batch_size) if n <= most or n.bit_count() == 1]
         else:
             values = all_values(name, self.start.shape, layout.gpus)
@@ -127,14 +127,14 @@ class Space:
 
     @functools.cached_property
     def _stand_ins(self) -> dict[str, Any]:
-        """For the axes whose default is ruled out."""
+        """The first allowed value of each open axis whose default is not allowed."""
         return {name: values[0] for name, values in self._values.items() if values and AXES[name].default not in values}
 
     def values(self, axis: str) -> Sequence[Any]:
         return self._values.get(axis, [getattr(self.start.layout, axis)])
 
     def changed(self, layout: Layout, **changes: Any) -> Layout | None:
-        """With `dp` and the number of micro-batches that keep the GPUs and the batch, if there are any."""
+        """The changed layout, with `dp` and the micro-batch count set to keep the GPUs and the batch, or None."""
         axes = vars(layout) | changes
         axes |= {name: value for name, value in self._stand_ins.items() if axes[name] not in self._values[name]}
         dp, spare = divmod(self.start.layout.gpus, axes["tp"] * axes["pp"] * axes["cp"])
@@ -147,15 +147,15 @@ class Space:
         return Layout(**axes | following).collapsed(self.start.shape)
 
     def adopted(self, run: Run) -> Run | None:
-        """A run from elsewhere under the space's own labels, if it is one of the space."""
+        """The run with this space's experiment and model names, or None if it lies outside the space."""
         start, layout = self.start, run.layout
         if (run.workload, layout.gpus) != (start.workload, start.layout.gpus) or self.changed(layout) != layout:
             return None
-        if contest_of(self.run_of(layout)) != contest_of(start):
+        own = self.run_of(layout)
+        if contest_of(own) != contest_of(start):
             return None
         values = ((name, getattr(layout, name)) for name in self.limits)
         is_allowed = all(value == AXES[name].default or value in self.limits[name] for name, value in values)
-        own = self.run_of(layout)
         return replace(own, repeat=run.repeat) if is_allowed and self.as_planned(own) == own else None
 
     def first_runs(self) -> dict[Run, str]:
@@ -180,7 +180,7 @@ class Space:
                 yield {"tp": tp, "pp": pp, "cp": cp}
 
     def layouts(self, mesh: Mapping[str, int]) -> list[Layout]:
-        """All that have these degrees, for a search that tries every one."""
+        """Every layout with these degrees, for an exhaustive search."""
         axes = {name: values for name, values in self._values.items() if name not in mesh}
         changes = (dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values()))
         found = (self.changed(self.start.layout, **mesh, **change) for change in changes)

@@ -15,7 +15,7 @@ class Habit(NamedTuple):
     # How far an unknown trainer may be from its starting value. A habit with neither is never learned.
     memory_leeway: float = 0
     time_leeway: float = 0
-    is_factor: bool = False  # then its leeway for time is in log units
+    is_factor: bool = False  # if so, `time_leeway` is in log units
 
 
 def _habit(default: float, meaning: str, **traits: Any) -> Any:

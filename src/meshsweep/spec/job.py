@@ -29,7 +29,7 @@ class Placement:
     gpu_model: str = ""
     memory_gib: float | None = None  # the limit to enforce on a CPU rank
     threads: int = 1  # of a CPU rank
-    segment: int = field(default=0, compare=False)  # the nodes to ask for in each rack; 0 for no wish
+    segment: int = field(default=0, compare=False)  # the nodes to ask for in each rack; 0 for any
     host_gib: float = field(default=0, compare=False)  # what a run that offloads needs of each node's memory
 
     @property
@@ -48,7 +48,7 @@ class Hardware:
     partition: str = ""
 
     def is_described_by(self, now: "Hardware") -> bool:
-        """A description may since have gained a peak, or a closer figure for the same memory."""
+        """Whether `now` is the same hardware. It may list more peaks, and its memory may differ by up to 2%."""
         peaks = {name: now.peak_tflops.get(name, 0) for name in self.peak_tflops}
         is_as_large = math.isclose(self.memory_gib or 0, now.memory_gib or 0, rel_tol=0.02)
         return is_as_large and self == replace(now, peak_tflops=peaks, memory_gib=self.memory_gib)
@@ -125,7 +125,7 @@ class Job:
     stack: str = ""  # a hash of the settings that choose its software and its kind of node
     startup_timeout_s: float = 1800
     hang_timeout_s: float = 600
-    trial: Run | None = None  # whose worst ranks are tried on one device
+    trial: Run | None = None  # a run whose worst ranks are tried on one device
 
     @functools.cached_property
     def key(self) -> str:
@@ -168,5 +168,5 @@ def read_run(path: Path) -> Run:
 
 
 def is_gpu_model(gpu_model: str, device_name: str) -> bool:
-    """By whole words, since H200 is part of GH200. An empty model stands for any device."""
+    """Whether the name has the model as a whole word, so that GH200 is no H200. An empty model matches any."""
     return not gpu_model or bool(re.search(rf"(?<![^\W_]){re.escape(gpu_model)}(?![^\W_])", device_name, re.IGNORECASE))

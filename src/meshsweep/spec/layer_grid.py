@@ -46,7 +46,7 @@ class LayerGrid:
     recomputes: tuple[Recompute, ...]
     layers: int
     iterations: int
-    folder: str  # for its rows, which outlast the job's attempts; from the job's folder
+    folder: str  # where its rows are kept across attempts, relative to the job's folder
     timed_s: float = 0.5
 
     def points(self) -> list[Point]:
@@ -92,7 +92,7 @@ class LayerGrid:
         )
 
     def share_of(self, group: int) -> list[Point]:
-        """Dealt from the costliest down to whichever group has least, and then worked through from the smallest up."""
+        """The points of one group, cheapest first. They are dealt out, costliest first, to the least loaded group."""
         loads, share = [0.0] * self.run.layout.dp, []
         points = sorted(self.points(), key=self._cost, reverse=True)
         # Every point also has a fixed cost, which is about that of a middling one.

@@ -43,7 +43,7 @@ class Axis(NamedTuple):
     is_following: bool = False  # whether a search works it out from the other splitting axes
     is_named_only: bool = False  # it changes what is learned or measured, so it opens only where a user names it
     is_of_training: bool = False  # runs that differ in it train differently, and do not compete
-    least_gain: float = 0.0  # it needs more than the GPUs have, so a search uses it only where it saves this share
+    least_gain: float = 0.0  # a search leaves the axis at its default unless that saves this share of the time
     is_of_experts: bool = False  # whether it cannot matter in a dense model
     # For an axis that saves memory: its place among the remedies, of which the first costs the least speed.
     remedy: int = 0
@@ -242,7 +242,7 @@ class Layout:
 
     @property
     def head_parts(self) -> int:
-        """Into how many a scan's heads are cut. Its context parallelism trades positions for heads, as Ulysses does."""
+        """The ranks that share out the heads of Mamba or DeltaNet, whose context parallelism works as Ulysses does."""
         return self.tp * self.cp
 
     @property
@@ -292,7 +292,7 @@ class Layout:
         return "_".join(parts)
 
     def collapsed(self, shape: Shape | None = None) -> "Layout":
-        """With every setting that cannot matter at its default. By default, for a dense model."""
+        """The layout with each setting that cannot matter reset to its default. No `shape` means a dense model."""
         return self.collapsed_for(has_experts=bool(shape and shape.num_experts))
 
     def collapsed_for(self, has_experts: bool) -> "Layout":

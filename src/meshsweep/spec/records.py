@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from meshsweep.errors import InputError
 
-# Of the YAML and JSON files in a results tree.
+# The version of the YAML and JSON files in a results tree.
 FORMAT_VERSION = 1
 
 Record = TypeVar("Record")

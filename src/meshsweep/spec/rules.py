@@ -24,7 +24,7 @@ def only(trainer: str, axis: str, *values: Any) -> Rule:
 
 
 def first_broken(rules: Iterable[Rule], run: Run) -> str:
-    """The reason, or nothing if every rule holds."""
+    """The reason of the first rule that the run breaks, or an empty string."""
     for reason, holds in rules:
         if not holds(run):
             return reason

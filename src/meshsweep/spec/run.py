@@ -52,7 +52,7 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        """Relative to the results folder."""
+        """The run's folder, relative to the results folder."""
         return Path(self.experiment, f"{self.layout.gpus}_GPUS", self.name)
 
     @property
@@ -142,7 +142,7 @@ def _shape_of(*values: Any) -> Shape:
 
 @functools.lru_cache(maxsize=65536)
 def _layout_of(gpus: int | None, samples: int, *values: Any) -> Layout:
-    """From a value or None for each axis. dp and the micro-batches may follow from the GPUs and the samples."""
+    """A layout from a value or None for each axis. `gpus` and `samples` fill in `dp` and the micro-batch count."""
     layout = {axis: value for axis, value in zip(AXES, values, strict=True) if value is not None}
     has_count = layout.get("batch_accumulation_per_replica")
     if not layout.get("dp") and gpus:

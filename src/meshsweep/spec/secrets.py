@@ -96,7 +96,7 @@ def is_secret(name: str, value: str) -> bool:
 
 
 def without_secrets(line: str, variables: Collection[str] = ()) -> str:
-    """For a line that is quoted from a log. This process's own credentials go too, and the values of `variables`."""
+    """Hides the credentials in a log line, with those of this process's environment and the values of `variables`."""
     for start, end in reversed(secret_spans(line)):
         line = f"{line[:start]}{HIDDEN}{line[end:]}"
     for name, value in os.environ.items():

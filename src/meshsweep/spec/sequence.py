@@ -12,7 +12,7 @@ def even_parts(length: int, count: int) -> list[int]:
 
 
 def chunk_of(length: int, count: int, index: int) -> slice:
-    """As DTensor cuts: equal parts, and a smaller last one."""
+    """One of `count` chunks as DTensor cuts them: equal parts, and a smaller last one."""
     size = -(-length // count)
     return slice(min(length, index * size), min(length, (index + 1) * size))
 
@@ -32,7 +32,7 @@ class SequenceSplit:
         return SequenceSplit(run.seq_len, run.layout.cp // ulysses, ulysses, anatomy_of(run.shape).is_causal)
 
     def ring_share(self, ring_rank: int) -> list[range]:
-        """Under a causal mask, an early and a late piece, so that every rank has the same work."""
+        """A ring rank's positions. Under a causal mask it gets an early and a late piece, to balance the work."""
         is_folded = self.is_causal and self.ring > 1
         ends = [0, *itertools.accumulate(even_parts(self.seq_len, self.ring * (2 if is_folded else 1)))]
         pieces = [range(start, end) for start, end in itertools.pairwise(ends)]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 NOT_FINITE_LOSS = "the loss is not finite"
-# A layout is ranked only with this chance of fitting. Below the second, it is not exported unasked.
+# Chances of fitting in memory: a layout needs the first to be ranked, and the second to be exported unasked.
 LIKELY_TO_FIT, UNLIKELY_TO_FIT = 0.9, 0.5
 
 

@@ -23,14 +23,14 @@ class _UnclearNumber(ValueError):
 
 
 def decimal_mark(numbers: Iterable[str]) -> str:
-    """Empty where no number shows it."""
+    """The decimal mark that most of the numbers use, or an empty string if none shows it clearly."""
     matches = (_CLEAR_DECIMAL.fullmatch(cell.strip()) for cell in numbers)
     marks = [match[1] or match[2] for match in matches if match and match[0].count(match[1] or match[2]) == 1]
     return max(",.", key=marks.count) if marks else ""
 
 
 def converter(kind: type, mark: str, is_in_doubt: bool) -> Convert:
-    """The function gives None for an empty cell, and raises a ValueError that says what it expected."""
+    """A parser of cells. It gives None for an empty one, and raises a ValueError that says what it expected."""
     other = "." if mark == "," else ","
     grouped = re.compile(rf"-?[1-9]\d{{0,2}}(?:[{other}]\d{{3}})+(?:[{mark}]\d*)?")
 
@@ -73,5 +73,5 @@ def in_our_format(convert: Convert, read_back: Convert, cell: str) -> str | None
 
 
 def as_no_number(cell: str, error: ValueError) -> str:
-    """A number in doubt is marked, or it would pass as a clear one in the table that we write."""
+    """The text to keep for a bad cell. An ambiguous number is marked, or it would read as clear in our own table."""
     return f"{cell.strip()} (unclear)" if isinstance(error, _UnclearNumber) else unguarded(cell)

@@ -77,7 +77,7 @@ def _is_on(row: Row, name: str) -> bool:
 
 
 def set_own_words_aside(sheet: Sheet) -> None:
-    """A value that is not ours moves to a column such as `own_optimizer`, which is then one that is not read."""
+    """Moves unknown values of the `_COMMON_NAMES` columns to columns that are not read, such as `own_optimizer`."""
     for name in (name for name in _COMMON_NAMES if name in sheet.columns):
         ours = typing.get_args(AXES[name].annotation)
         others = {value for value in sheet.values[name] if value and str(value).lower() not in ours}
@@ -112,6 +112,6 @@ def _warn(sheet: Sheet, message: str) -> None:
 
 
 def doubts_of_other_columns(sheet: Sheet) -> list[str]:
-    """For each row. A measurement with such a setting says nothing about the run that the row describes."""
+    """A doubt for each row, empty unless a column that we do not read turns on a setting in `_UNDESCRIBED`."""
     settings = {name: setting for name in sheet.columns if name not in COLUMNS and (setting := _setting_in(name))}
     return [undescribed({what: True for name, what in settings.items() if _is_on(row, name)}) for row in sheet.rows]

@@ -102,7 +102,7 @@ def _check_column(sheet: Sheet, name: str) -> None:
 
 
 def runs_of(sheet: Sheet) -> list[Run | None]:
-    """None for a row that describes no run; the sheet's problems then say why."""
+    """Each row's run, or None for a row that describes no run; the sheet's problems then say why."""
     sheet.require(*SHAPE_COLUMNS)
     if any(row.get("family") != "vit" for row in sheet.rows):
         sheet.require("vocab_size", "seq_len")
@@ -120,7 +120,7 @@ def runs_of(sheet: Sheet) -> list[Run | None]:
 
 
 def fill_in(sheet: Sheet, others: Sequence[Row]) -> None:
-    """Columns on the model and its trainer that the sheet lacks, from other rows that agree on them for a model."""
+    """Fills in missing shape and trainer columns from the rows of `others` with the same model, where they agree."""
     for name in (name for name in (*SHAPE, "trainer") if name not in sheet.columns):
         values: dict[object, set[object]] = {}
         for row in others:
@@ -151,7 +151,7 @@ def run_if_described(row: Row) -> Run | None:
 
 
 def completed(row: Row, system: System | None = None) -> Row:
-    """With every column that follows from the others. Rates come from our own formula wherever the shape is known."""
+    """The row with the missing columns that follow from the others. Its own cells are kept."""
     derived: Row = {}
     if run := run_if_described(row):
         derived = {name: value for name, value in run.to_row().items() if value not in (None, "")}

@@ -34,12 +34,12 @@ class Source:
         return checked_run_table(sheet, ignoring_results)
 
     def planned(self) -> tuple[Sheet, list[Run | None]]:
-        """Its result columns stay text. A row that describes no run gives None."""
+        """The sheet, with its result columns as text, and each row's run, or None if it describes none."""
         sheet = self.read(ignoring_results=True)
         return sheet, runs_of(sheet)
 
     def measured(self, warn: Warn, candidates: Sequence[Row] = ()) -> list[tuple[Run, Row]]:
-        """Columns of the model that it lacks are taken from `candidates`."""
+        """The valid rows with their runs. Missing columns of the model are taken from `candidates`."""
         sheet = self.read()
         fill_in(sheet, candidates)
         runs = runs_of(sheet) if sheet.rows else []

@@ -146,7 +146,7 @@ def _cells(path: Path, text: str, skipped: int, delimiter: str) -> tuple[pd.Data
 def sheet_of_frame(
     label: Path, frame: pd.DataFrame, types: Mapping[str, type], passed_on: Collection[str], keeps_every_row: bool
 ) -> Sheet:
-    """With the checks that a file gets. Messages count lines as in the frame's CSV, so its first row is line 2."""
+    """Reads a DataFrame with the checks that a file gets. Messages call its first row line 2, as in its CSV."""
     # A column is often moved into the index, as by `groupby`.
     levels = zip(frame.index.names, known_names(frame.index.names, types), strict=True)
     missing = set(types) - set(known_names(frame.columns, types))
@@ -160,7 +160,7 @@ def sheet_of_frame(
 
 
 def known_names(header: Iterable[object], types: Mapping[str, type]) -> list[str]:
-    """With each known column in our own spelling."""
+    """The header with each known column in our own spelling."""
     canonical = {_plain(name): name for name in types}
     return [canonical.get(_plain(name), name) for name in map(str, header)]
 
@@ -209,7 +209,7 @@ def _typed_sheet(
 
 
 def _rows_of_runs(path: Path, cells: pd.DataFrame, header: Iterable[str], kinds: Sequence[type]) -> pd.DataFrame:
-    """Without empty rows, repeats of the header and rows of totals."""
+    """The cells without empty rows, repeats of the header and rows of totals."""
     names = list(header)
     is_header = (cells[0] == names[0]).to_numpy(copy=True)
     if is_header.any():

@@ -22,7 +22,7 @@ class Built(NamedTuple):
     has_head: bool  # the text model of a multimodal type may have no class with a head
 
     def plain_config(self) -> dict[str, Any]:
-        """What the library needs to build it again."""
+        """The config as plain data, with only the keys that the library needs to build the model again."""
         given = {name: value for name, value in self.config.to_diff_dict().items() if name not in _IGNORED}
         ends = ("_token_id", "_token_index", "use_cache", "_dropout")
         kept = {name: value for name, value in given.items() if not name.endswith(ends)}
@@ -67,10 +67,10 @@ def _built(config: Mapping[str, Any], kind: str) -> Built:
 
 
 def build(config: Mapping[str, Any]) -> Built:
-    """Raises ValueError."""
+    """Builds the model without weights or log output. Raises ValueError if that is not possible."""
     kind, logger = _library_type(config), logging.getLogger("transformers")
     level = logger.level
-    # Its remarks are about generating and about kernels.
+    # The library's warnings concern generation and kernels, which do not matter here.
     logger.setLevel(logging.CRITICAL)
     try:
         with warnings.catch_warnings():

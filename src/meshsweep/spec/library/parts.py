@@ -158,7 +158,7 @@ def _layer_embedding(found: ModuleWeights, kind: str) -> parts.Part:
 
 
 Reader = Callable[[ModuleWeights, str], parts.Part]
-# The first kind that has a weight of such a name.
+# The first pattern that matches one of a module's weights chooses its reader.
 _READERS: dict[str, Reader] = {
     "D": _mamba,
     r"(forget_gate\.)?A_log": _delta_net,

@@ -22,7 +22,7 @@ _DEPTHS = ("num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules
 
 
 def _plain_columns(stack: Stack, columns: dict[str, Any]) -> dict[str, Any] | None:
-    """The usual columns, if they describe the model too. Every trainer can time such a one."""
+    """Shape columns that describe the model without `layer_stack`, which most trainers lack; or None."""
     attention, windows = stack.parts(Attention), [block.window for block in stack.blocks]
     if not attention:
         return None
@@ -45,7 +45,7 @@ def _plain_columns(stack: Stack, columns: dict[str, Any]) -> dict[str, Any] | No
 
 
 def _constants(built: Built) -> dict[str, Any]:
-    """Those that mean the same in every type. The library's config has all the others."""
+    """The constants that mean the same in every model type. All others stay within `library_config`."""
     config = built.config.to_dict()
     found = {name: config.get(name) for name in _OF_ROUTER if type(config.get(name)) is bool or config.get(name)}
     found["norm_eps"] = next(filter(None, map(config.get, _EPSILONS)), None)
@@ -88,7 +88,7 @@ def library_presets() -> dict[str, Any]:
 
 
 def changed_config(library_config: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """With fewer or more layers, a list that has an entry for each is cut or repeated. Raises ValueError."""
+    """The config with `changes`. Per-layer lists are cut or repeated to the new depth. Raises ValueError."""
     config = json.loads(library_config)
     lengths = [len(config[name]) for name in ("layer_types", "layers_block_type") if config.get(name)]
     before, after = config.get("num_hidden_layers") or max(lengths, default=0), changes.get("num_hidden_layers")

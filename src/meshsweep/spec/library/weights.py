@@ -30,7 +30,7 @@ class ModuleWeights:
     hidden: int
     left: dict[str, Any]  # the parameters that are not taken yet, by their names within the module
     norms: dict[str, int]
-    has_rotary: bool  # of the model
+    has_rotary: bool  # whether the model has rotary positions
     spare: int = field(init=False)  # the weights of its scales, and of the norms that no reader has taken
     total: int = field(init=False)
 
@@ -50,7 +50,7 @@ class ModuleWeights:
         return sum(size for name, size in sizes.items() if not name.endswith("bias") or re.fullmatch(pattern, name))
 
     def width(self, pattern: str) -> int:
-        """The other side of matrices that have the hidden size on one."""
+        """Takes matrices that have the hidden size on one side, and gives the sum of their other sides."""
         return self.take(pattern) // self.hidden
 
     def has_bias(self, pattern: str) -> bool:

@@ -46,7 +46,7 @@ def image_tokens(shape: Shape) -> int:
 
 
 def refuse(config: Mapping[str, Any], *keys: str) -> None:
-    """Each of these keys would make a different model from the one that is timed."""
+    """Raises ValueError if the config sets one of these keys, since the timed model would then differ from it."""
     for key in keys:
         if config.get(key):
             raise ValueError(f"{key} is not supported; give a shape to time the model without it")

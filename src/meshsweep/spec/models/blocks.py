@@ -75,7 +75,7 @@ def stack_of(shape: Shape) -> Stack:
 
 @functools.lru_cache(maxsize=4096)
 def blocks_of(shape: Shape) -> tuple[Block, ...]:
-    """One for each layer, in the order that the shape alone gives them."""
+    """A block for each layer. The lists of layers in `Constants` play no part in the order."""
     if shape.layer_stack:
         return stack_of(shape).blocks
     kinds = [(shape.is_windowed(index), shape.has_experts(index)) for index in range(shape.num_hidden_layers)]
@@ -86,7 +86,10 @@ def blocks_of(shape: Shape) -> tuple[Block, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def mtp_blocks(shape: Shape) -> tuple[Block, ...]:
-    """A depth is like the last layer. Where layers have one part each, it has the last attention and feed-forward."""
+    """A block for each depth of multi-token prediction, modelled on the last layer.
+
+    Where that layer has only one part, the block takes the last attention and the last feed-forward.
+    """
     if not shape.mtp_layers:
         return ()
     last, parts = blocks_of(shape)[-1], [part for block in blocks_of(shape) for part in block.parts]
@@ -98,7 +101,7 @@ def mtp_blocks(shape: Shape) -> tuple[Block, ...]:
 
 @functools.lru_cache(maxsize=4096)
 def block_counts(shape: Shape) -> Counter[Block]:
-    """The layers of each kind. Only where the kinds differ does that take a list of all layers."""
+    """The number of layers of each kind. A uniform model is counted without listing its layers."""
     if shape.sliding_window or shape.num_experts or shape.layer_stack:
         return Counter(blocks_of(shape))
     decoders = {_block(shape, is_decoder=True): shape.num_decoder_layers} if shape.num_decoder_layers else {}

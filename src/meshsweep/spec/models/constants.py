@@ -95,17 +95,17 @@ class Constants:
         return [name for name in needed if getattr(self, name) is None and not self.library_config]
 
     def is_windowed(self, shape: Shape) -> list[bool]:
-        """For each layer."""
+        """For each layer, whether it has the sliding window."""
         listed = set(self.windowed_layers)
         return [index in listed if listed else shape.is_windowed(index) for index in range(shape.num_hidden_layers)]
 
     def has_experts(self, shape: Shape) -> list[bool]:
-        """For each layer."""
+        """For each layer, whether it has experts."""
         listed = set(self.dense_layers)
         return [index not in listed if listed else shape.has_experts(index) for index in range(shape.num_hidden_layers)]
 
     def settled_for(self, shape: Shape) -> "Constants":
-        """With defaults for what cannot matter to the shape, so that equal models have equal constants.
+        """Resets the constants that cannot matter to the shape, so that equal models have equal constants.
 
         Raises ValueError if a list of layers contradicts the shape.
         """
@@ -141,7 +141,7 @@ UNKNOWN = Constants()
 
 
 def constants_field() -> Constants:
-    """For a record that is the same record whatever its constants are. `off_default` keeps them out of hashes."""
+    """A dataclass field for constants, which comparisons ignore and `off_default` keeps out of hashes."""
     return field(default=UNKNOWN, compare=False)
 
 

@@ -28,7 +28,7 @@ class Totals(NamedTuple):
 
     weights: Weights
     flops: int  # with the causal mask ignored
-    masked_flops: int = 0  # the share of those that a causal mask hides
+    masked_flops: int = 0  # the part of `flops` that a causal mask hides
     adapters: int = 0  # LoRA's parameters
 
     @property
@@ -64,7 +64,7 @@ def embedding_totals(shape: Shape, seq_len: int) -> Totals:
 
 
 def head_totals(shape: Shape, seq_len: int) -> Totals:
-    """Its matrix is counted even where it is the embedding's. Each depth of multi-token prediction passes it again."""
+    """The output head, with its matrix even where that is tied. Each depth of multi-token prediction reruns it."""
     matrix, norms = shape.hidden_size * shape.vocab_size, norm_weights(shape) * (2 if shape.num_decoder_layers else 1)
     if FAMILIES[shape.family].reads_images:
         return Totals(Weights(whole=matrix + shape.vocab_size + norms), 6 * matrix)
@@ -78,7 +78,7 @@ def _ends(shape: Shape, seq_len: int, decoder_seq_len: int) -> tuple[Totals, Tot
 
 
 def _whole(shape: Shape, seq_len: int, decoder_seq_len: int, mode: TrainingMode = PRETRAINING) -> Totals:
-    """With the head's matrix counted once where it is the embedding's."""
+    """The totals of the whole model, in which a tied head's matrix counts once."""
     embedding, head = _ends(shape, seq_len, decoder_seq_len)
     head = head._replace(weights=head.weights._replace(split=0)) if shape.tie_word_embeddings else head
     if mode.lora_rank:
@@ -105,7 +105,7 @@ def parameter_count(shape: Shape, seq_len: int = 0) -> int:
 
 @functools.lru_cache(maxsize=4096)
 def active_parameter_count(shape: Shape, seq_len: int = 0) -> int:
-    """Without the experts that a token is not sent to."""
+    """The parameters without those of the experts that a token is not sent to."""
     idle = (
         _whole(shape, 1, 0).weights.routed // (shape.num_experts or 1) * (shape.num_experts - shape.num_experts_per_tok)
     )

@@ -18,7 +18,7 @@ _LATENT = {"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "q
 
 
 def _count(config: Config, key: str) -> int:
-    """For a key that we compute with. The others are checked as columns."""
+    """A key as a whole number, for use in arithmetic. Other keys are validated later, as columns."""
     if not (digits := re.fullmatch(r"(\d{1,6})(?:\.0)?", str(config.get(key) or 0))):
         raise ValueError(f"{key} must be a whole number below a million")
     return int(digits[1])
@@ -31,7 +31,7 @@ def _listed(config: Config, key: str) -> list[Any]:
 
 
 def _window(config: Config, has_window: Callable[[int], object] | None = None) -> dict[str, Any]:
-    """Without `has_window` all layers have it. With it, the file's `layer_types` win."""
+    """The sliding window's columns. Without `has_window` all layers have it; with it, any `layer_types` win."""
     layers = list(range(_count(config, "num_hidden_layers")))
     if has_window and (types := _listed(config, "layer_types")):
         layers = [index for index, kind in enumerate(types) if kind == "sliding_attention"]
@@ -51,7 +51,7 @@ def _biases(config: Config) -> dict[str, Any]:
 
 
 def _experts(config: Config, dense_layers: Sequence[int] = (), **columns: Any) -> dict[str, Any]:
-    """A file's own word for their number wins over the default's."""
+    """The experts' columns. The file may give their number under any key of `EXPERT_COUNTS`."""
     count = next((config[key] for key in EXPERT_COUNTS if key in config), config["experts"])
     if not count or len(dense_layers) >= _count(config, "num_hidden_layers"):
         return {}

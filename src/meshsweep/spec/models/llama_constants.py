@@ -95,7 +95,7 @@ def _of_type(config: Config) -> dict[str, Any]:
 
 
 def constants_in(given: Config) -> dict[str, Any]:
-    """With the keys of `Constants`. None stands for the default."""
+    """The config's values for the fields of `Constants`. None stands for the default."""
     config = with_defaults(given)
     config = _USUAL | _DEFAULTS.get(config["model_type"], {}) | config
     columns, activation = columns_in(given), config.get("hidden_act")

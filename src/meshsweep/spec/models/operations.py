@@ -15,7 +15,7 @@ def larger(left: Values, right: Values) -> Values:
 
 
 def at_most(size: Values, limit: Values) -> Values:
-    """A limit of 0 is none."""
+    """The smaller of the two, where a limit of 0 means no limit."""
     return size - (limit > 0) * larger(size - limit, 0) if is_present(limit) else size
 
 
@@ -44,7 +44,7 @@ class RankLoad:
     # A trainer does one of these two with sparse attention. With neither, the FLOPs are the model's own.
     has_sparse_kernel: Values = 0
     masks_sparse: Values = 0
-    masks_windows: Values = 0  # and chunks and documents, of which its kernel then skips nothing
+    masks_windows: Values = 0  # windows, chunks and documents are only masks, so the kernel skips no work
     document_len: Values = 0  # 0 where attention spans the sample
     lora_rank: Values = 0
     adapts_all: Values = 0  # whether feed-forwards get adapters too
@@ -178,7 +178,7 @@ class AttentionKernel(Operation):
 
     @property
     def flops(self) -> Values:
-        """With the causal mask ignored."""
+        """The forward FLOPs, with the causal mask ignored."""
         return self.flops_per_key * self.window
 
     @property

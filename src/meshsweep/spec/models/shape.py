@@ -122,7 +122,7 @@ class Shape:
             self._set(head_dim=self.qk_nope_head_dim + self.qk_rope_head_dim, num_key_value_heads=0, qk_norm=False)
 
     def is_windowed(self, layer: int) -> bool:
-        """Layers that see every position are spread evenly among the windowed ones, and end them."""
+        """Whether a layer has the window. Any layers without it are spread evenly, and include the last."""
         layers = self.num_hidden_layers
         unwindowed = layers - (self.sliding_window_layers or layers)
         return self.sliding_window > 0 and (layer + 1) * unwindowed // layers == layer * unwindowed // layers

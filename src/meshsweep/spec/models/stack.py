@@ -36,7 +36,7 @@ class Stack(NamedTuple):
 
     @property
     def text(self) -> str:
-        """Raises ValueError."""
+        """The JSON for the column. Raises ValueError if there are more kinds of layer than letters."""
         if len(distinct := list(dict.fromkeys(self.blocks))) > len(string.ascii_letters):
             raise ValueError(f"the limit is {len(string.ascii_letters)} different kinds of layer")
         letters = dict(zip(distinct, string.ascii_letters, strict=False))
@@ -52,7 +52,7 @@ class Stack(NamedTuple):
         return list(dict.fromkeys(part for block in self.blocks for part in block.parts))
 
     def parts(self, kind: type[Kind]) -> list[Kind]:
-        """The distinct ones, from the commonest."""
+        """The distinct parts of this kind, the commonest first."""
         found = Counter(part for block in self.blocks for part in block.parts if isinstance(part, kind))
         return [part for part, _ in found.most_common()]
 
@@ -102,7 +102,7 @@ def _part(plain: dict[str, Any], hidden: int) -> Part:
 
 @functools.lru_cache(maxsize=1024)
 def stack_in(text: str, hidden: int) -> Stack:
-    """Raises ValueError."""
+    """The inverse of `Stack.text`. Raises ValueError."""
     try:
         plain, blocks = json.loads(text), {}
         for letter, block in plain.pop("blocks").items():

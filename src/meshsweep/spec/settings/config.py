@@ -123,11 +123,11 @@ class Config(Section):
 
     @staticmethod
     def stored(plain: Mapping[str, Any]) -> "Config":
-        """From what `to_stored` gave. The files that it names need not exist any more."""
+        """The inverse of `to_stored`. The files that the config names need not exist any more."""
         return validate(Config, plain, TRUSTED_PATHS)
 
     def to_stored(self) -> dict[str, Any]:
-        """With its paths absolute, and its models and system written out."""
+        """The config as plain data, with its paths absolute, and its models and system written out."""
         plain = self.model_dump(mode="json", exclude={"retry", "results"}, exclude_none=True)
         if "retries" not in self.cluster.model_fields_set:
             # Written out, it would overrule Snakemake's --retries.

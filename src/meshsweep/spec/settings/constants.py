@@ -7,9 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from meshsweep.errors import InputError
 from meshsweep.spec.settings.validation import KeyProblem, Section, validate
-from meshsweep.spec.settings.values import Count, Index, Positive, Several
-
-NotNegative = Annotated[float, Field(ge=0)]
+from meshsweep.spec.settings.values import Count, Index, NotNegative, Positive, Several
 
 
 class RopeScalingSection(Section):

@@ -121,7 +121,7 @@ def _parse_dry_run(given: Any) -> Any:
 
 
 def _is_true(given: Any) -> bool:
-    """A value that is neither is refused when its key is checked."""
+    """False for a value that is no boolean, which is refused later, when its key is validated."""
     try:
         return TypeAdapter(bool).validate_python(given)
     except ValueError:
@@ -272,7 +272,7 @@ class Experiment(_WithAxes):
     @model_validator(mode="before")
     @classmethod
     def _lift_from_shapes(cls, given: Any) -> Any:
-        """These columns of a shape are axes too, and the experiment's own values win."""
+        """Moves the keys in `_LIFTED` from inline models up to the experiment, whose own values win."""
         models = given.get("model") if isinstance(given, dict) else None
         models = models if isinstance(models, list) else [models]
         if not any(isinstance(model, dict) and model.keys() & _LIFTED for model in models):
@@ -293,7 +293,7 @@ class Experiment(_WithAxes):
     @model_validator(mode="before")
     @classmethod
     def _lower_depths(cls, given: Any) -> Any:
-        """An experiment's `mtp_layers` is a key of each of its models."""
+        """Moves an experiment's `mtp_layers` down into its models, with a copy of each model for each depth."""
         if not (isinstance(given, dict) and "mtp_layers" in given and given.get("model")):
             return given
         models, depths = (each if isinstance(each, list) else [each] for each in (given["model"], given["mtp_layers"]))

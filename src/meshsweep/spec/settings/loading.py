@@ -21,7 +21,7 @@ class LoadedConfig:
     config: Config
     source: str
     folder: Path = Path()  # where its relative paths start
-    formerly: Config | None = None  # as 0.1.0 read it, where that made other text of OFF, 12.10 or 007
+    formerly: Config | None = None  # as 0.1.0 read it, if that differs: it changed text such as OFF, 12.10 or 007
 
     def blamed(self) -> contextlib.AbstractContextManager[None]:
         """Puts the config's file name before the errors of later checks."""
@@ -58,7 +58,7 @@ def load_config(
 
 
 def _as_formerly_read(given: dict[str, Any], config: Config, folder: Path) -> Config | None:
-    """Jobs of 0.1.0 have the hash of that reading, and must not be run again for it."""
+    """The config as 0.1.0 read it, if that differs. Its jobs have hashes from that reading, and must not run again."""
     try:
         former = validate(Config, resolved(given, as_text=False), folder)
     except InputError:
@@ -67,7 +67,7 @@ def _as_formerly_read(given: dict[str, Any], config: Config, folder: Path) -> Co
 
 
 def _adds_work(overrides: Mapping[str, Any]) -> bool:
-    """An entry without a model only changes the default file's entry of that name."""
+    """Whether the overrides add work. An entry without a model only changes the default file's entry of that name."""
     sections = [overrides[name] for name in WORK_SECTIONS if name in overrides]
     entries = [entry for section in sections if isinstance(section, Mapping) for entry in section.values()]
     return bool(sections) and not (

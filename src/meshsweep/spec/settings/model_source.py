@@ -231,7 +231,7 @@ def _is_listed(model_type: object) -> bool:
 
 
 def _listed_type(config: Mapping[str, Any]) -> str | None:
-    """Its own, or that of the architecture which it only renames."""
+    """The config's `model_type` if we have an entry for it, or else the type of a known class in `architectures`."""
     if _is_listed(own := config.get("model_type", "llama")):
         return str(own)
     names = str(config.get("architectures")).lower()
@@ -278,7 +278,7 @@ def _from_file(name: str, path: Path) -> Model:
 
 
 def model_in(config: Mapping[str, Any]) -> Model:
-    """From a Hugging Face config of a known `model_type`. Raises InputError or ValueError."""
+    """The model in a Hugging Face config of a known `model_type`. Raises InputError or ValueError."""
     name = next(name for name in FAMILIES if config.get("model_type", "llama") in FAMILIES[name].model_types)
     if name != "llama":
         refuse(config, *EXPERT_COUNTS)

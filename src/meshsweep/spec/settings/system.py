@@ -112,7 +112,7 @@ class System(Section):
 
 
 def system_as_typed(system: System) -> dict[str, Any]:
-    """Only the tuning that was given, since its defaults depend on the device."""
+    """The system as plain data. It has only the tuning that was given, since the defaults depend on the device."""
     sections: dict[str, Any] = system.habits
     given = {"tuning": system.tuning.model_dump(exclude_unset=True, exclude_none=True)}
     given["calibration"] = system.calibration.model_dump(mode="json", exclude_defaults=True)
@@ -122,7 +122,7 @@ def system_as_typed(system: System) -> dict[str, Any]:
 
 
 def load_system(given: Any, folder: Path = Path()) -> System:
-    """From a preset's name, a file's path or a mapping."""
+    """The system for a preset's name, a file's path or a mapping."""
     return validate(System, _flatten(given, folder, _MAX_BASES))
 
 

@@ -26,7 +26,7 @@ def leaf_types(annotation: Any) -> Iterator[Any]:
 
 
 def resolved(given: Any, as_text: bool, enters_mappings: bool = True, done: dict[int, Any] | None = None) -> Any:
-    """With every `Scalar` replaced by its plain text, or by its value."""
+    """`given` with every `Scalar` replaced by its text if `as_text`, and otherwise by its value."""
     if isinstance(given, Scalar):
         return str(given) if as_text else given.value
     # YAML's aliases can make a small file vast, or endless, so each collection is visited once.

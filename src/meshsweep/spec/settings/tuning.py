@@ -1,14 +1,9 @@
 """How much of a datasheet is reached in practice. The defaults are general; `meshsweep calibrate` fits them."""
 
 from collections.abc import Sequence
-from typing import Annotated
-
-from pydantic import Field
 
 from meshsweep.spec.settings.validation import Section
-from meshsweep.spec.settings.values import Positive
-
-NotNegative = Annotated[float, Field(ge=0)]
+from meshsweep.spec.settings.values import NotNegative, Positive
 
 
 class Tuning(Section):

@@ -39,14 +39,14 @@ class Section(BaseModel):
 
     @classmethod
     def _as_meant(cls, key: str, value: Any) -> Any:
-        """A mapping that another section will validate is left for that section, which knows its own text keys."""
+        """Resolves `Scalar`s to text or values, as the key's type asks. A nested section resolves its own mapping."""
         kinds = list(leaf_types(cls.model_fields[key].annotation))
         is_section = any(isinstance(kind, type) and issubclass(kind, Section) for kind in kinds)
         is_for_section = is_section or key in cls._keys_of_sections
         return resolved(value, as_text=set(kinds) == {str} and not is_for_section, enters_mappings=not is_for_section)
 
 
-# As the folder of a config that we wrote: a sweep must still open once its inputs are gone.
+# Passed as the folder of a stored config to skip the checks of paths: a sweep must open once its inputs are gone.
 TRUSTED_PATHS = Path("/trusted")
 
 

@@ -164,3 +164,4 @@ T = TypeVar("T")
 OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_as_filled_list), _OneOrList()]
 Several = Annotated[tuple[T, ...], BeforeValidator(_as_list), _OneOrList()]
 Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]

@@ -48,7 +48,7 @@ def write_run_table(path: Path, rows: Sequence[Row]) -> None:
 
 
 def append_rows(path: Path, rows: Sequence[Row], columns: Sequence[str]) -> None:
-    """A line that a kill left half written is dropped."""
+    """Appends rows, after dropping any last line that a killed process left half written."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a+b") as stream:
         stream.seek(0)

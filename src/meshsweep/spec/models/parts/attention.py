@@ -23,7 +23,7 @@ EVEN_KEY_VALUE_HEADS = "tp must divide the key-value heads"
 
 
 def masked_effort(seq_len: Values, span: Values, window: Values) -> Values:
-    """A kernel that is given a mask computes every pair of positions: this many times those that the mask leaves."""
+    """All pairs of positions over the unmasked pairs: the extra work of a kernel that only applies a mask."""
     return 2 * seq_len / (window * (2 - window / span))
 
 

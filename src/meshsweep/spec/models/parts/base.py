@@ -48,7 +48,7 @@ class Part(abc.ABC):
 
     # Whether it mixes positions, as attention does.
     is_mixer: ClassVar[bool] = False
-    # From the reason that planning gives, to a layout's axis and the field that it must divide.
+    # For each refusal that planning may give: a layout's axis, and the field that it must divide.
     divisors: ClassVar[Mapping[str, tuple[str, str]]] = {}
 
     hidden: Values
@@ -59,7 +59,7 @@ class Part(abc.ABC):
 
     @abc.abstractmethod
     def operations(self, load: RankLoad) -> list[Operation]:
-        """From the output of the norm before it to its own output."""
+        """The part's operations on one rank, without the norm before it."""
 
 
 def multiply(name: str, load: RankLoad, tokens: Values, *fused: Projection, **fields: Any) -> Matmul:
@@ -96,14 +96,14 @@ def output_of(name: str, load: RankLoad, projection: Projection) -> list[Operati
 
 
 def convolution(load: RankLoad, channels: Values, size: Values, has_bias: Values = 0, kept_copies: Values = 0) -> Scan:
-    """Causal, and over each channel by itself."""
+    """A causal depthwise convolution."""
     elements, weights = load.tokens * channels / load.tp, Weights(split=channels * (size + has_bias))
     sizes = {"products": 2 * size * elements, "moved": 2 * elements, "kept": kept_copies * elements}
     return Scan(name="convolution", executed=0, weights=weights, **sizes)
 
 
 def gated_norm(load: RankLoad, width: Values, weights: Weights) -> Elementwise:
-    """Of a scan's output. Plain PyTorch keeps each of its steps in fp32."""
+    """The gated norm on a scan's output. Plain PyTorch keeps each of its steps in fp32."""
     elements = load.tokens * width / load.tp
     steps = load.lacks_scan_kernel * 3 * elements * 4 / load.element_bytes
     sizes = {"elements": elements, "kept": elements, "matmul_input": elements, "always_kept": steps}

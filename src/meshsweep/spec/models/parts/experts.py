@@ -64,7 +64,7 @@ class Experts(Part):
         return {**self.router_projections(), **routed, **shared, **self._latent_projections()}
 
     def operations(self, load: RankLoad) -> list[Operation]:
-        """With equal loads on the experts. Routed experts work on a rank's own tokens."""
+        """The sizes assume equal loads on the experts. Routed experts work on a rank's own tokens."""
         *widening, down = self.routed.projections().values()
         visited = self.chosen + self.is_dense_in_library * load.masks_sparse * (self.count - self.chosen)
         rows, width = load.own_tokens * visited * load.expert_tp, self.width / load.expert_tp
