@@ -28,7 +28,7 @@ INTERRUPTED = Verdict.failure("cancelled", "the sweep was interrupted; the same 
 
 
 def closed(folder: Path, attempt: Attempt, ending: Ending | None) -> Attempt:
-    """With its verdict and its time. `ending` is None where no scheduler remembers the job."""
+    """The attempt with its verdict and its time filled in. `ending` is None if no scheduler remembers the job."""
     if (origin := origin_of(folder)) and not _take_over(origin, folder, attempt):
         return replace(attempt, verdict=INTERRUPTED)
     if (recorded := read_attempt(folder)) and recorded.token == attempt.token:
@@ -40,7 +40,7 @@ def closed(folder: Path, attempt: Attempt, ending: Ending | None) -> Attempt:
             log.write(spool.read_bytes())
         spool.unlink()
     noted = read_exit(folder)
-    # The scheduler may have forgotten by now what it told an earlier look.
+    # If the scheduler has since forgotten the job, the verdict that `refresh_statuses` recorded is the better one.
     verdict = attempt.interim if attempt.interim and not ending else judge(folder, ending or Ending())
     was_our_child = attempt.scheduler in ("local", "salloc")
     never_arrived = not attempt.job_id and noted.started_at is None
@@ -64,7 +64,7 @@ def _referred_variables(folder: Path) -> list[str]:
 
 
 def _take_over(origin: Path, folder: Path, attempt: Attempt) -> bool:
-    """In a copy of a running sweep: fetches what the job wrote in the original. Says whether the job's end is here."""
+    """Copies what the job wrote in the original sweep into this copy of it. Says whether the job noted its exit."""
     for source in (origin, *(origin / ARCHIVE_FOLDER).glob("*")):
         if (recorded := read_attempt(source)) and recorded.token == attempt.token:
             records = shutil.ignore_patterns(ATTEMPT_FILE, VERDICT_FILE, RESULT_FILE, ARCHIVE_FOLDER, BATCH_FILE)

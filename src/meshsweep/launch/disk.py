@@ -23,7 +23,7 @@ def require_room(folder: Path) -> None:
 
 
 def why_no_room(folder: Path) -> str:
-    """Empty if there is room."""
+    """The folder and the system's error if its disk or quota is full, and otherwise an empty string."""
     try:
         require_room(folder)
     except OSError as error:

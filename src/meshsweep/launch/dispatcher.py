@@ -57,17 +57,17 @@ class _Entry:
     attempt: Attempt
     seen: Seen | None = None
     gone_at: float | None = None
-    log_bytes: int = 0  # when it was last looked at, while the job was unseen
+    log_bytes: int = 0  # the log's size at the last poll that did not show the job
     blocked_at: float | None = None
     withdrawn_as: Verdict | None = None
-    unsubmitted: Attempt | None = None  # as it was before a submission that got no answer
+    unsubmitted: Attempt | None = None  # the attempt as it was before a submission that got no answer
 
     def __lt__(self, other: "_Entry") -> bool:
         return self.order < other.order
 
 
 class Dispatcher:
-    """Not thread-safe: one thread adds tasks and calls `turn`.
+    """Submits, polls and retries jobs. It is not thread-safe: one thread calls both `add` and `turn`.
 
     Both raise OSError on a full disk. The folders are consistent at every moment, so a new dispatcher can then go on.
     """
@@ -93,10 +93,10 @@ class Dispatcher:
         self._has_submitted = False
         self._refusals = Outage("takes no job just now", say)
         self._silence = Outage("does not answer", say)
-        self._abandoned: set[str] = set()  # the tokens of jobs that were given up unseen, and may yet turn up
+        self._abandoned: set[str] = set()  # tokens of jobs that no poll showed; cancelled if they turn up
 
     def add(self, task: Task, order: int, is_forced: bool = False) -> None:
-        """A forced task gets a new attempt although it has a verdict, unless that says why it cannot run."""
+        """Takes on a task. A forced one gets a new attempt even if it has a final verdict, unless it was skipped."""
         attempt = read_attempt(task.folder)
         is_final = attempt and attempt.is_final and task.is_measured_by(attempt)
         is_final = is_final and not (attempt and attempt.verdict and attempt.verdict.cause == "disk_full")
@@ -264,7 +264,7 @@ class Dispatcher:
                 bisect.insort(self._waiting, _Entry(entry.order, task, entry.unsubmitted))
             return
         if self._refusals.message and self._refusals.closed_since is None:
-            # Its place in the queue is free now.
+            # This job's place in the queue is free now, so a refused submission need not wait out its back-off.
             self._next_submission = 0.0
         attempt = closed(task.folder, replace(entry.attempt, job_id=self._job_id(entry)), ending)
         assert attempt.verdict

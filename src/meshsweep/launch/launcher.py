@@ -29,18 +29,18 @@ class Task:
     folder: Path
     job: Job
     estimate_s: float
-    # Both are called late, so that planning many runs stays quick.
+    # `program` and `harvest` are called only when needed, so that planning many runs stays quick.
     program: Callable[[], Program | None] = lambda: None
     # Turns the log of a completed job into its measurements, or else says what is missing from it.
     harvest: Callable[[], Verdict | None] = lambda: None
-    nodes: tuple[str, ...] = ()  # the very nodes to run on
+    nodes: tuple[str, ...] = ()  # if given, the job must run on exactly these
     hardware: Hardware | None = None
-    former_key: str = ""  # what 0.1.0 made of the same config, if that differs
-    trial: "Task | None" = None  # on one device, which may show that this run cannot fit
-    earlier_key: str = ""  # of the same settings with a credential written into them
+    former_key: str = ""  # the job's key under 0.1.0, if that release read the config differently
+    trial: "Task | None" = None  # a trial on one device, which may show that this run cannot fit
+    earlier_key: str = ""  # the job's key from before a credential was taken out of the config
 
     def is_measured_by(self, attempt: Attempt) -> bool:
-        """Whether the attempt is of this job's settings. One that failed under 0.1.0's misreading of them is not."""
+        """Whether the attempt was made with this job's settings. One under `former_key` counts unless it failed."""
         has_result = not attempt.verdict or attempt.verdict.status in ("completed", "oom", "skipped")
         is_same = attempt.key in (self.job.key, self.earlier_key or self.job.key)
         return is_same or (attempt.key == self.former_key and has_result and not attempt.version)
@@ -94,7 +94,7 @@ class Launcher:
         request = request_for(task.job.placement, attempt, task.estimate_s, cluster, site, self._ranks_per_node)
         request = replace(request, results=self._bundle_folder.absolute().parent)
         if "mem" in unwanted_names(cluster.submit_options, cluster.omit_options):
-            # Then a retry could not ask for more.
+            # The site sets or omits the memory option, so no figure is recorded for a retry to double.
             request = replace(request, memory_mib=0)
         if task.job.prediction:
             return replace(
@@ -108,7 +108,7 @@ class Launcher:
             )
         if task.nodes:
             return replace(request, nodes=task.nodes, segment=0)
-        # A job that cannot do without a bad node tries it, and does not wait for ever.
+        # If too few nodes would be left, fewer are excluded: trying a bad node is better than waiting for ever.
         for unwanted in ({*excluded, *attempt.avoid}, set(excluded)):
             if len(set(site.nodes) - unwanted) >= request.nnodes:
                 return replace(request, exclude=tuple(sorted(unwanted & set(site.nodes))))

@@ -12,7 +12,7 @@ PATIENCE_S = 15.0
 
 
 def try_lock(tree: Tree) -> int | None:
-    """The descriptor that holds the lock, unless another process does."""
+    """The descriptor that now holds the lock, or None if another process holds it."""
     tree.private.mkdir(parents=True, exist_ok=True)
     path = tree.private / "lock"
     # Somebody who may only read the results can still see whether a workflow holds them.

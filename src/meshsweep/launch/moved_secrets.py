@@ -16,7 +16,7 @@ from meshsweep.spec.job import Job
 from meshsweep.spec.secrets import is_secret, refuse_secrets, secret_spans
 from meshsweep.spec.settings.config import Config
 
-# As many as in `huggingface-cli login --token X &&`.
+# An edit of up to this many words counts as removing a secret: enough for `huggingface-cli login --token X &&`.
 _WORDS_AROUND_A_SECRET = 6
 
 
@@ -77,6 +77,6 @@ def earlier_keys(tree: Tree, config: Config) -> dict[str, str]:
 
 
 def keep_earlier_keys(tree: Tree, keys: dict[str, str]) -> None:
-    """Before sweep.yaml, from which they were found, is replaced."""
+    """Stores the keys. Call it before replacing sweep.yaml, without which they cannot be found again."""
     if keys:
         write_json(tree.earlier_keys, keys)

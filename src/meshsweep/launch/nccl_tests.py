@@ -16,7 +16,7 @@ from meshsweep.spec.tables.measurements import NETWORK_COLUMNS, NETWORK_FILE
 
 
 def program(scan: NetworkScan, placement: Placement) -> Program | None:
-    """One process a node drives that node's GPUs."""
+    """The nccl-tests commands, or None for our own bench. One process on each node drives that node's GPUs."""
     if not scan.nccl_tests:
         return None
     sizes = scan.sizes_bytes
@@ -44,7 +44,7 @@ def harvest(folder: Path, placement: Placement) -> Verdict | None:
 
 
 def saved_rows(paths: Sequence[str]) -> dict[int, list[Row]]:
-    """By the number of ranks."""
+    """The rows of saved nccl-tests output, by their number of ranks. A path may be a file or a folder."""
     by_ranks: dict[int, list[Row]] = {}
     for path in map(Path, paths):
         for file in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:

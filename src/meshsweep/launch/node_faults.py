@@ -14,7 +14,10 @@ _NAMED_NODE = re.compile(r"\[rank\d+@([^\]]+)\]|Node failure on (\S+)|failed on 
 
 
 def blame(verdict: Verdict, nodes: Sequence[str], broken: Callable[[Sequence[str]], list[str]]) -> tuple[str, ...]:
-    """A lost connection or a hang shows on the healthy nodes too, so on several nodes it blames none."""
+    """The nodes at fault. Among several, only those that the scheduler marks as broken or that the error names.
+
+    A lost connection shows on the healthy nodes too, so the node that a network error names is not blamed.
+    """
     if verdict.cause not in ("node_failure", "device_error", "network_error") or not nodes:
         return ()
     if len(nodes) == 1:
@@ -25,7 +28,7 @@ def blame(verdict: Verdict, nodes: Sequence[str], broken: Callable[[Sequence[str
 
 
 class NodeFaults:
-    """A file that outlasts the workflow. Deleting it forgives every node."""
+    """The faults of nodes, kept in a file that outlasts the workflow. Deleting the file forgives every node."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

@@ -23,7 +23,7 @@ class Outage:
         self.closed_since: float | None = None
 
     def note(self, error: Unavailable, cluster: Cluster, has_jobs: bool) -> None:
-        """Raises InputError once it has lasted too long. No run is judged by it."""
+        """Records an error, and raises InputError once the outage has lasted too long. It fails no run."""
         now = time.monotonic()
         if str(error) != self.message:
             self.message = str(error)
@@ -42,7 +42,7 @@ class Outage:
 
 
 def why_to_give_up(job: Seen, submitted_at: float, blocked_s: float, cluster: Cluster) -> str:
-    """Empty for a job that may go on waiting."""
+    """The reason to withdraw a queued job, or an empty string if it may go on waiting."""
     if job.is_stuck:
         return f"the scheduler would never start it: {job.reason}"
     if job.is_blocked and blocked_s >= cluster.max_refusal * 60:

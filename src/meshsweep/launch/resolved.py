@@ -46,7 +46,7 @@ def settle(loaded: LoadedConfig, scheduler: str) -> Setting:
 
 
 def settle_under_profile(loaded: LoadedConfig, profile: str) -> Setting:
-    """Outside the workflow, with the scheduler, the partition and the account that the profile gives its runs."""
+    """As `settle`, for commands outside the workflow: the profile gives the scheduler, partition and account."""
     path = find_profile(profile) / "config.yaml"
     settings = read_mapping(path) if path.is_file() else {}
     defaults, chosen = _resources(settings.get("default-resources")), _resources(settings.get("set-resources"))
@@ -61,14 +61,14 @@ def settle_under_profile(loaded: LoadedConfig, profile: str) -> Setting:
 
 
 def _resources(given: Any) -> dict[str, Any]:
-    """A profile has them as a mapping, or as a list of NAME=VALUE."""
+    """A profile's resources, which it may write as a mapping or as a list of NAME=VALUE."""
     if isinstance(given, list):
         return {name: value for name, _, value in (str(item).partition("=") for item in given)}
     return dict(given) if isinstance(given, dict) else {}
 
 
 def settled_cluster(cluster: Cluster, scheduler: str) -> Cluster:
-    """With the nodes of `exclude_file`, and what the shell's SBATCH_* variables add."""
+    """The cluster with the nodes of `exclude_file` excluded and, under SLURM, the defaults of SBATCH_* variables."""
     cluster = _with_excluded_nodes(cluster)
     return with_inherited_defaults(cluster) if scheduler == "slurm" else cluster
 

@@ -12,7 +12,7 @@ _GROWTH = 2
 def next_attempt(
     failed: Attempt, blamed: tuple[str, ...], site: NodeLimits, retries: int, can_grow: bool
 ) -> Attempt | None:
-    """`can_grow` says whether time and host memory are ours to ask for."""
+    """The retry, or None if none would help. `can_grow` says whether it may ask for more time or host memory."""
     assert failed.verdict
     cause = failed.verdict.cause
     if failed.earlier_causes.count(cause) >= retries:

@@ -27,7 +27,7 @@ class Tasks:
         self.former = Tasks(formerly, tree) if formerly else None
         self._config = config
         self._tree = tree
-        self.earlier_keys: dict[str, str] = {}  # by today's key, those from before a credential left the config
+        self.earlier_keys: dict[str, str] = {}  # from a job's key to its key before a credential left the config
         stack = config.cluster.software
         self._stack = digest(stack, 12) if stack else ""
 
@@ -78,7 +78,7 @@ class Tasks:
         return self.task(folder, job, program=program, harvest=harvest, trial=self._trial(run))
 
     def _trial(self, run: Run) -> Task | None:
-        """None for a run on one GPU, which costs no more than its trial would, and for a repeat."""
+        """The run's one-device trial, if any. A repeat has none, nor has a run on one GPU, which costs no more."""
         experiment = self._config.experiments[run.experiment]
         if experiment.dry_run != "device" or run.layout.gpus == 1 or run.repeat:
             return None
@@ -89,7 +89,7 @@ class Tasks:
         if not find_trainer(run.trainer).can_try(training):
             return None
         program = functools.partial(trainer_trials.program, training, self.job(run.layout.gpus).placement)
-        # Other options make another trial.
+        # The trainer's options go into the job's key, so that changing them repeats the trial.
         job = replace(job, stack=digest([job.stack, training.options], 12))
         return self.task(
             folder, job, program=program, harvest=functools.partial(trainer_trials.harvest, folder, training)

@@ -23,7 +23,7 @@ _START_FILE = "meshsweep_trial.py"
 # Its presence in a rank's folder says that the trainer's figures include this many bytes.
 _ROOM_FILE = "nccl_room_bytes.txt"
 _STARTS_MODULE_OR_SCRIPT = re.compile(rf"{re.escape(PYTHON)}(?= -m | [^-])")
-# In the trainer's own process, since a GPU in exclusive mode admits no second one.
+# This script takes NCCL's memory in the trainer's own process, since a GPU in exclusive mode admits no second one.
 _START = template(__file__, "room_for_nccl")
 
 

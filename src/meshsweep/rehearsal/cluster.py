@@ -40,7 +40,7 @@ def node_memory_mib() -> int:
 
 
 def _free_ports(count: int) -> list[int]:
-    """Below the range that the kernel hands to outgoing connections, which could take one before it is bound."""
+    """Consecutive free ports, below the range for outgoing connections, which could take one before it is bound."""
     while True:
         first = 20000 + secrets.randbelow(10000)
         with contextlib.suppress(OSError), contextlib.ExitStack() as held:
@@ -63,7 +63,7 @@ class RehearsalCluster:
         return os.environ | {"PATH": _PATH, "SLURM_CONF": str(self.conf)}
 
     def call(self, *command: object, check: bool = True) -> subprocess.CompletedProcess[str]:
-        """Runs it inside the cluster's namespace, where the numbers in the daemons' pid files hold."""
+        """Runs a command inside the cluster's PID namespace, where the daemons' pid files are valid."""
         words = [*self._namespace.entering(self.folder), *map(str, command)]
         result = subprocess.run(words, env=self._env, capture_output=True, text=True)
         if check and result.returncode:
@@ -71,7 +71,7 @@ class RehearsalCluster:
         return result
 
     def start(self, has_accounting: bool = True, node: str = NODE) -> None:
-        """`node` describes each node but for its memory, in the words of slurm.conf."""
+        """`node` is each node's hardware as slurm.conf writes it, without the memory."""
         self._node = node
         if missing := missing_programs():
             raise InputError(f"{missing[0]} was not found; on Debian: apt-get install {PACKAGES}")

@@ -19,7 +19,7 @@ _MARK = "MESHSWEEP_NAMESPACE"
 
 
 class Namespace:
-    """It lasts as long as its first process, whose number on the host is in `pid_file`."""
+    """A PID namespace, which lasts as long as its first process. That process's PID on the host is in `pid_file`."""
 
     def __init__(self, pid_file: Path) -> None:
         self._pid_file = pid_file
@@ -59,14 +59,14 @@ class Namespace:
         self._pid_file.write_text(str(psutil.Process(self._keeper.pid).children()[0].pid))
 
     def entering(self, folder: Path) -> list[str]:
-        """The words before a command that is to run inside, in this folder."""
+        """The prefix that runs a command inside the namespace, in this folder."""
         if not (first := self._first_process()):
             raise InputError(f"{folder}: this cluster is not running")
         as_user = ["--user", "--preserve-credentials"] if os.geteuid() else []
         return ["nsenter", f"--target={first.pid}", *as_user, "--pid", "--mount", "env", f"--chdir={folder}"]
 
     def close(self) -> None:
-        """The kernel ends every process inside with the first."""
+        """Kills the first process, upon which the kernel kills every other process in the namespace."""
         if first := self._first_process():
             first.kill()
             with contextlib.suppress(psutil.Error):

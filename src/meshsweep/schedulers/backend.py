@@ -32,7 +32,7 @@ class NotNow(Unavailable):
 
 
 class Closed(NotNow):
-    """The queue takes no jobs, or the user's login is not accepted. It may or may not pass."""
+    """The queue takes no jobs, or the user's login is not accepted. This may be temporary or permanent."""
 
 
 class OverLimit(Closed):
@@ -70,7 +70,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def poll(self, attempts: Sequence[Attempt]) -> dict[str, Seen]:
-        """By token. A job that is missing has ended and been forgotten, or never arrived."""
+        """The scheduler's jobs by token. A job that is missing has ended and been forgotten, or never arrived."""
 
     @abc.abstractmethod
     def cancel(self, job_ids: Sequence[str]) -> None: ...
@@ -83,7 +83,7 @@ class Backend(abc.ABC):
         return in_flight < self.cluster.max_jobs
 
     def check(self, requests: Sequence[Request], script: Script | None = None) -> str:
-        """Raises InputError if not one of these requests could be submitted. Gives a refusal that may pass."""
+        """Raises InputError if none of these requests could be submitted. Gives a temporary refusal's text, if any."""
         return ""
 
     def broken_nodes(self, nodes: Sequence[str]) -> list[str]:

@@ -28,7 +28,7 @@ class Local(Backend):
         return NodeLimits(gpus=_visible_gpus())
 
     def has_room(self, request: Request, in_flight: int) -> bool:
-        # Snakemake gives a timed job every core, so whatever comes beside another job times nothing.
+        # A timed job waits until nothing else is in flight. An untimed one may start beside other jobs.
         return not in_flight or not request.is_timed
 
     def check(self, requests: Sequence[Request], script: Script | None = None) -> str:
@@ -79,7 +79,7 @@ class Local(Backend):
 
 
 def _visible_gpus() -> int:
-    """Counted without torch, which planning must not wait for."""
+    """The number of GPUs that this process may use, counted without torch, whose import would slow planning."""
     count = len(list(Path("/dev").glob("nvidia[0-9]*")))
     if not count and Path("/dev/kfd").exists():
         count = len(list(Path("/dev/dri").glob("renderD*")))

@@ -45,7 +45,7 @@ def unwanted_names(theirs: Iterable[str], omitted: Iterable[str]) -> set[str]:
 def with_site_options(
     ours: Sequence[str], theirs: Sequence[str], omitted: Sequence[str], request: Request
 ) -> list[str]:
-    """Ours, without those that the site omits or gives itself, and then the site's with the job's figures filled in."""
+    """Our options, less those that the site omits or sets, and then the site's with their placeholders filled in."""
     unwanted = unwanted_names(theirs, omitted)
     figures = {
         "nodes": request.nnodes,

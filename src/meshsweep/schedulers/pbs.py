@@ -109,7 +109,7 @@ class Pbs(Backend):
 
 
 def _qstat(*arguments: str) -> tuple[str, str]:
-    """Its output and its complaints. One about a job that is gone does not excuse another about the server."""
+    """qstat's stdout and stderr. Raises Unavailable if it failed for any reason other than jobs that are gone."""
     result = call(["qstat", "-f", *arguments])
     lines = result.stderr.strip().splitlines()
     is_about_jobs = all(map(_FORGOTTEN.search, lines)) if lines else result.returncode in _CODES_OF_LOST_JOBS

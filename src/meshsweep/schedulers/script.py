@@ -52,7 +52,7 @@ set -e
 """
 
 
-# A launcher drops in silence what it cannot write, and `cat` fails. It outlives a signal, to copy the last lines.
+# A launcher silently drops output that it cannot write, whereas `cat` fails. It ignores signals to copy the last lines.
 _THROUGH_CAT = f"2>&1 | {{ trap '' TERM INT HUP; cat || exit {CANNOT_WRITE_CODE}; }}"
 
 

@@ -11,7 +11,7 @@ from meshsweep.spec.settings.cluster import Cluster
 
 @dataclass(frozen=True)
 class NodeLimits:
-    """The smallest of the nodes that jobs may get. Zero stands for unknown, or for no limit."""
+    """What the smallest of the nodes that jobs may get has. Zero stands for unknown, or for no limit."""
 
     gpus: int = 0
     cpus: int = 0
@@ -25,7 +25,7 @@ class NodeLimits:
 
 @dataclass(frozen=True)
 class Request:
-    """Counts are for each node. Zero leaves the choice to the scheduler."""
+    """What a job asks for. GPUs, CPUs and memory are for each node, and zero leaves the choice to the scheduler."""
 
     nnodes: int
     gpus: int
@@ -35,7 +35,7 @@ class Request:
     is_exclusive: bool
     is_timed: bool = True
     exclude: tuple[str, ...] = ()
-    nodes: tuple[str, ...] = ()  # the very nodes to run on
+    nodes: tuple[str, ...] = ()  # if given, the job must run on exactly these
     devices: int = 0  # the GPUs that it uses, also where the scheduler cannot be asked for them
     results: Path | None = None  # for `{results}` in a site's options
     segment: int = 0  # the nodes that must share a rack

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
-from meshsweep.schedulers.options import names_in, with_site_options
+from meshsweep.schedulers.options import names_in, unwanted_names, with_site_options
 from meshsweep.schedulers.site import Request
 from meshsweep.spec.settings.cluster import Cluster
 from meshsweep.spec.settings.validation import validate
@@ -14,7 +14,7 @@ from meshsweep.spec.settings.values import split_options
 _OPTION_OF_VARIABLE = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem"}
 # These would make several jobs of one, block the submission, or take output away from the log.
 _NEVER_INHERITED = ("SBATCH_ARRAY_INX", "SBATCH_WAIT", "SBATCH_ERROR")
-# An allocation describes its tasks in these, and srun would shape our one task a node like one of those.
+# An allocation describes its tasks in these variables, and srun would apply them to our one task on each node.
 TASK_VARIABLES = (
     *("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET", "SLURM_GPU_BIND", "SLURM_NTASKS_PER_GPU"),
     *("SLURM_TRES_PER_TASK", "SLURM_TRES_BIND", "SLURM_CPUS_PER_TASK", "SRUN_CPUS_PER_TASK", "SLURM_CPUS_PER_GPU"),
@@ -22,7 +22,7 @@ TASK_VARIABLES = (
 
 
 def with_inherited_defaults(cluster: Cluster) -> Cluster:
-    """Where the config is silent, SBATCH_ACCOUNT and its like count, so that planning and the script show them."""
+    """Fills an unset account, partition or QOS from its SBATCH_* variable, so that planning and the script see it."""
     names = (name for name in ("account", "partition", "qos") if getattr(cluster, name) is None)
     inherited = {name: value for name in names if (value := os.environ.get(f"SBATCH_{name.upper()}"))}
     validate(Cluster, inherited)
@@ -73,9 +73,9 @@ def sbatch_options(cluster: Cluster, request: Request, first: Iterable[str] = ()
 
 
 def srun(cluster: Cluster, request: Request, *options: str) -> list[str]:
-    """One task a node, which starts that node's ranks."""
+    """The srun command for one task on each node, which starts that node's ranks."""
     # Since 22.05 srun does not inherit the job's CPUs per task. A task that has its node to itself gets all of them.
-    is_ours = "cpus-per-task" not in set().union(*map(names_in, cluster.submit_options))
+    is_ours = "cpus-per-task" not in unwanted_names(cluster.submit_options, ())
     cpus = f"--cpus-per-task={request.cpus}" if request.cpus and is_ours else "--cpu-bind=none"
     counts = [f"--nodes={request.nnodes}", f"--ntasks={request.nnodes}", "--ntasks-per-node=1", cpus]
     # With --wait, a node that ends well would start the clock for the others. A node that fails waits for them itself.

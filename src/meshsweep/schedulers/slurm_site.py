@@ -56,7 +56,7 @@ def _number(text: str | None) -> int:
 
 
 def find_site(cluster: Cluster, only: Sequence[str] = ()) -> NodeLimits:
-    """The configured partition, or `only` these nodes."""
+    """The limits of the configured partition's nodes, or of the nodes named in `only`."""
     partitions = [] if only else _partitions(cluster)
     names = set(only) or {name for partition in partitions for name in hostnames(partition["Nodes"])}
     names -= set(hostnames(",".join(cluster.exclude)))
@@ -91,7 +91,7 @@ def find_site(cluster: Cluster, only: Sequence[str] = ()) -> NodeLimits:
 
 
 def _usable_cpus(node: dict[str, str]) -> int:
-    """Without the cores that are kept for the system. Before 22.05, SLURM does not subtract them itself."""
+    """A node's CPUs less those kept for the system. Before 22.05, SLURM does not subtract them itself."""
     reserved = len(_numbers(node.get("CPUSpecList", ""))) or _number(node.get("CoreSpecCount")) * _number(
         node.get("ThreadsPerCore")
     )

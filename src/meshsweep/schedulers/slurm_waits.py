@@ -28,7 +28,7 @@ def _amounts(tres: str) -> dict[str, float]:
 
 
 def _ask(*command: str) -> str:
-    """Empty where the command is missing or gives no answer."""
+    """The command's output, or an empty string if it is missing or gives no answer."""
     try:
         return call(command).stdout
     except (InputError, Unavailable):
@@ -42,7 +42,7 @@ def _show(kind: str, name: str, cluster: str) -> dict[str, str]:
 
 @functools.lru_cache(maxsize=1024)
 def _exceeds_its_limit_alone(job_id: str, cluster: str) -> bool | None:
-    """None where the job's own QOS shows no limit, which may then be the partition's."""
+    """Whether the job alone exceeds its QOS's limit per user. None if it shows none: the partition may have one."""
     job = _show("job", job_id, cluster)
     if "QOS" not in job:
         return None
@@ -53,7 +53,7 @@ def _exceeds_its_limit_alone(job_id: str, cluster: str) -> bool | None:
 
 @functools.lru_cache(maxsize=1024)
 def _fits_its_partition(job_id: str, cluster: str) -> bool:
-    """SLURM also gives PartitionNodeLimit as the reason when nodes are only down."""
+    """Whether a partition allows the job's node count. SLURM also says PartitionNodeLimit when nodes are down."""
     job = _show("job", job_id, cluster)
     nodes = int(job.get("NumNodes", "0").partition("-")[0])
     for partition in (_show("partition", name, cluster) for name in job.get("Partition", "").split(",") if name):
@@ -64,7 +64,7 @@ def _fits_its_partition(job_id: str, cluster: str) -> bool:
 
 
 def outlook(job_id: str, cluster: str, state: str, reason: str, is_user_running: bool) -> tuple[bool, bool]:
-    """Whether it is stuck for certain, and whether it is blocked: nothing in sight would let it start.
+    """Whether a waiting job is stuck for certain, and whether it is blocked: nothing in sight would let it start.
 
     SLURM may show a limit as the reason long after it has passed, so that alone proves nothing.
     """

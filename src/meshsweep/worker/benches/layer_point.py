@@ -116,7 +116,7 @@ def measure_point(grid: LayerGrid, point: Point, layers: int, mesh: Mesh, device
         del output
     pass_s, stored, peak = largest_over_ranks(device, [sum(timed_pass()), stored, peak], group)
     count = max(grid.iterations, min(_MOST_ITERATIONS, int(grid.timed_s / pass_s)))
-    # The ranks wait for each other in turn, so the largest times of both passes would add up to more than the whole.
+    # Times are means over the ranks. Ranks wait for each other in turn, so the passes' maxima would exceed the whole.
     shares_s = [time_s / point.tp for _ in range(count) for time_s in timed_pass()]
     times_s = over_ranks(device, shares_s, dist.ReduceOp.SUM, group)
     parameters = sum(weight.local_shape.numel() for bucket in subject.stage.buckets for weight in bucket.weights)

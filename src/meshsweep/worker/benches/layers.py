@@ -21,7 +21,7 @@ _MOST_STARTS = 2
 
 
 def _settled(point: Point, rows: list[Row]) -> Row | None:
-    """The row of a point that needs no measuring: empty if it has one already."""
+    """None if the point must be measured. Otherwise the row to write for it, which is empty if it has one already."""
     statuses = Counter(row["status"] for row in rows if Point.of(row) == point)
     if statuses["completed"] or statuses["oom"] or statuses["skipped"]:
         return {}

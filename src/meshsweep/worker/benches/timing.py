@@ -23,7 +23,7 @@ def largest_over_ranks(device: Device, values: Sequence[float], group: Any = Non
 
 
 def own_time_s(device: Device, call: Callable[[], Result]) -> tuple[float, Result]:
-    """Until this rank's device has finished."""
+    """The seconds from the call until this rank's device has finished, and the call's result."""
     start_s = time.perf_counter()
     result = call()
     device.synchronize()

@@ -34,7 +34,7 @@ class Batches:
         self._images: Images = Cifar(training, Path(data.cifar10)) if data.cifar10 else Generated(training)
 
     def _sample(self, place: int) -> int:
-        """A data set is shuffled anew for each pass, by a stride that needs no table of its size."""
+        """The sample at this place in the stream. Each epoch is shuffled by a random stride, which needs no table."""
         count = (self._images if self._share.reads_images else self._tokens).count
         if count is None:
             return place

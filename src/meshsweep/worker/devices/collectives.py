@@ -11,7 +11,7 @@ reduce_scatter: Any = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 
 
 def own_group(partition: list[list[int]]) -> Any:
-    """Every rank asks, and is in one of the groups."""
+    """Makes a process group of each list of ranks, and gives this rank's. Every rank must call it."""
     if getattr(dist.group.WORLD, "bound_device_id", None):
         # Made one by one, each of NCCL's groups would take a round of all ranks.
         return dist.split_group(split_ranks=partition)
@@ -19,7 +19,7 @@ def own_group(partition: list[list[int]]) -> Any:
 
 
 def from_every_rank(value: Any, group: Any = None) -> list[Any]:
-    """For plain data, which travels as JSON. torch's own `all_gather_object` needs NumPy."""
+    """All-gathers plain data as JSON. torch's own `all_gather_object` needs NumPy."""
     device = getattr(dist.group.WORLD, "bound_device_id", None) or torch.device("cpu")
     text, ranks = json.dumps(value).encode(), dist.get_world_size(group)
     longest = torch.tensor(len(text), device=device)
@@ -31,5 +31,5 @@ def from_every_rank(value: Any, group: Any = None) -> list[Any]:
 
 
 def read_counts(counts_re: torch.Tensor, rows: int) -> list[list[int]]:
-    """What each rank has for each expert. A dry run has no such values, and shares out this rank's `rows` instead."""
+    """Each rank's number of rows for each expert. A dry run replaces this function, and splits `rows` evenly."""
     return counts_re.tolist()

@@ -21,7 +21,7 @@ from meshsweep.worker.devices.memory import TensorMemory
 from meshsweep.worker.nodes.environment import cpu_name
 
 TORCH_DTYPES: dict[Dtype, torch.dtype] = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
-# As torch's allocator says it, and CUDA's libraries.
+# The wording of torch's allocator and of CUDA's libraries.
 OUT_OF_MEMORY = re.compile("OutOfMemoryError|out of memory|_ALLOC_FAILED")
 _LIBRARIES_BYTES = GIB // 2
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
@@ -187,14 +187,14 @@ class Gpu(Device):
 
 
 def _keep_freed_memory() -> None:
-    """As CUDA's allocator does. glibc would hand large blocks back, and each step would pay page faults for them."""
+    """Makes glibc keep freed blocks, as CUDA's allocator does. Otherwise each step would pay page faults for them."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)) if mallopt else ():
         mallopt(option, value)  # type: ignore[misc]
 
 
 def _host_share_gib() -> float:
-    """Without a limit of its own, a model that is too large must still not take the host down."""
+    """A CPU rank's default memory limit, which keeps a model that is too large from taking the host down."""
     return 0.8 * os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / GIB / int(os.environ["LOCAL_WORLD_SIZE"])
 
 

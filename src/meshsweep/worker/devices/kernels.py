@@ -202,7 +202,7 @@ def has_fp8(device: torch.device) -> bool:
 
 @functools.cache
 def fp8_dtypes(device: torch.device) -> tuple[torch.dtype, torch.dtype]:
-    """The precise one, and the one with more range. MI300 has variants of its own."""
+    """The FP8 dtype with more precision, and the one with more range. MI300 has variants of its own."""
     if torch.version.hip and device.type == "cuda" and "gfx94" in torch.cuda.get_device_properties(device).gcnArchName:
         return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
     return torch.float8_e4m3fn, torch.float8_e5m2

@@ -40,10 +40,10 @@ class TensorMemory(TorchDispatchMode):
         return result
 
     def on_operator(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
-        """For a subclass."""
+        """A subclass's hook, called after each operator."""
 
     def on_change(self, key: int, grown_bytes: int, is_peak: bool) -> None:
-        """For a subclass. A storage that is gone is no longer in `sizes`."""
+        """A subclass's hook, called when a storage is made, resized or freed. A freed one is no longer in `sizes`."""
 
     def check(self, needed_bytes: int) -> None:
         if self.limit_bytes is not None and needed_bytes > self.limit_bytes:

@@ -37,7 +37,10 @@ def _tally_rank(run: Run, rank: int) -> StepTally | str:
 
 
 def worst_ranks(run: Run) -> list[int]:
-    """The first and the last stage, and the earliest with the most experts or layers. Its rank 0 has most."""
+    """The ranks that could need the most memory: the first rank, whose shards are largest, of up to three stages.
+
+    These are the first stage, the last, and the earliest with the most layers of experts, or else the most layers.
+    """
     pp, layers = run.layout.pp, run.stage_layers()
     kinds = blocks_of(run.shape)
 
@@ -50,7 +53,7 @@ def worst_ranks(run: Run) -> list[int]:
 
 
 def tally_ranks(run: Run, ranks: list[int]) -> list[StepTally | str]:
-    """A text stands for an error. DTensor's caches outlive a process group, so each rank gets a fresh process."""
+    """Each rank's tally or error message. Each gets a fresh process, as DTensor's caches outlive a process group."""
     context = multiprocessing.get_context("fork")
     tallies: list[StepTally | str] = []
     at_once = min(_MAX_PROCESSES, os.cpu_count() or 1)

@@ -22,7 +22,7 @@ class StepTally:
 
 
 def shortened(run: Run) -> Run:
-    """With just enough micro-batches to fill the pipeline; the others repeat what these do."""
+    """The run with just enough micro-batches to fill the pipeline; the others repeat what these do."""
     layout = run.layout
     enough = {"1f1b": layout.pp + 1, "gpipe": 2}.get(layout.pp_schedule, 2 * layout.pp)
     count = min(layout.batch_accumulation_per_replica, 1 if layout.pp == 1 and layout.zero_stage < 2 else enough)

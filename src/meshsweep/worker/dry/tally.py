@@ -17,9 +17,9 @@ _COLLECTIVES = {
     **dict.fromkeys(("alltoall", "all_to_all"), "all_to_all"),
     **{name: name for name in ("reduce_scatter", "broadcast", "send", "recv")},
 }
-# Pipeline stages greet each other once, before the first step.
+# Pipeline stages exchange a tiny message to set up their connection, which is not counted.
 _GREETING_BYTES = 8
-# Products of the size of the attention matrix. The backward kernel makes the scores again.
+# Each kernel's matmuls of the attention matrix's size, and the index of its queries. Backward recomputes the scores.
 _CPU_FLASH_PRODUCTS = {
     "_scaled_dot_product_flash_attention_for_cpu": (2, 0),
     "_scaled_dot_product_flash_attention_for_cpu_backward": (5, 1),
@@ -27,7 +27,7 @@ _CPU_FLASH_PRODUCTS = {
 
 
 class Tally(TensorMemory):
-    """The same for real tensors and for fake ones."""
+    """Counts a rank's memory, FLOPs and collectives, in the same way for real tensors and for fake ones."""
 
     counted_types = (*TensorMemory.counted_types, *private.FAKE_TENSOR_TYPES)
 

@@ -83,7 +83,7 @@ def plain_attention(
 
 
 def _window_bias(q_bshe: torch.Tensor, keys: int, window: int) -> torch.Tensor:
-    """For queries that belong to the last of the keys."""
+    """The mask of a causal sliding window, for queries whose positions are those of the last keys."""
     earlier = keys - q_bshe.shape[1]
     is_seen = (
         torch.ones(q_bshe.shape[1], keys, dtype=torch.bool, device=q_bshe.device)
@@ -102,7 +102,10 @@ def windowed_attention(
     is_causal: bool,
     scale: float,
 ) -> torch.Tensor:
-    """The queries belong to the last of the keys. Without a kernel for it, each block of queries gets its own keys."""
+    """Sliding-window attention, for queries whose positions are those of the last keys.
+
+    Where no kernel takes a window, each block of queries attends to the keys that its windows reach.
+    """
     if has_window_kernel(q):
         return with_equal_widths(lambda q, k, v, *_: attend_in_window(q, k, v, window, scale), q, k, v)
     outputs, end = [], k.shape[1] - q.shape[1]
@@ -170,7 +173,7 @@ class Attention(nn.Module):
 
 
 class LatentAttention(Attention):
-    """DeepSeek's. Queries and keys have a part without positions and a rotary part, whose keys all heads share."""
+    """DeepSeek's MLA. Queries and keys have a part without positions and a rotary part, whose keys all heads share."""
 
     q_a_proj: nn.Linear
     q_b_proj: nn.Linear

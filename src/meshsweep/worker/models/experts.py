@@ -49,7 +49,10 @@ def sorting(experts_r: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class _AddGradient(torch.autograd.Function):
-    """The auxiliary loss is linear in the router's shares, so it needs no path to the last pipeline stage."""
+    """Adds the auxiliary loss's gradient to the router's shares in the backward pass.
+
+    That loss is linear in the shares, so it needs no path to the last pipeline stage.
+    """
 
     @staticmethod
     def forward(ctx: Any, shares_bse: torch.Tensor, gradient_be: torch.Tensor) -> torch.Tensor:
@@ -62,7 +65,7 @@ class _AddGradient(torch.autograd.Function):
 
 
 class Experts(nn.Module):
-    """The routed ones. Each weight is a stack of matrices, as [experts, outputs, inputs]."""
+    """The routed experts. Each weight is a stack of matrices, as [experts, outputs, inputs]."""
 
     gate_proj: nn.Parameter
     up_proj: nn.Parameter

@@ -16,7 +16,10 @@ def project_separately(x_bsd: torch.Tensor, *linears: nn.Linear) -> tuple[torch.
 
 
 def add_linears(module: nn.Module, projections: Projections) -> nn.Parameter | None:
-    """Gives the last one's bias. It is apart from its matrix, since tensor parallelism adds it after the sum."""
+    """Adds a linear layer for each projection, and gives the last one's bias.
+
+    That bias is a parameter of its own, since tensor parallelism adds it after the sum over ranks.
+    """
     out_bias = None
     for name, (inputs, outputs, has_bias, split) in projections.items():
         module.add_module(name, nn.Linear(inputs, outputs, has_bias and split != "inputs"))

@@ -87,7 +87,7 @@ class Transformer(nn.Module):
         return [module for module in self.modules() if isinstance(module, Block)]
 
     def mixtures(self) -> dict[int, MixtureOfExperts]:
-        """By the layer's index."""
+        """This stretch's mixtures of experts, by the index of their layer."""
         layers = {int(index): block.mlp for index, block in self.layers.items()}
         return {index: mlp for index, mlp in layers.items() if isinstance(mlp, MixtureOfExperts)}
 

@@ -35,7 +35,7 @@ def cores_near_gpus(system: Path = Path("/sys"), environment: Mapping[str, str] 
 
 
 def bind_to(cores: set[int]) -> None:
-    """To those of them that the job has. If it has none of them, nothing changes."""
+    """Binds this process to those of the cores that the job has. If it has none of them, nothing changes."""
     if allowed := cores & os.sched_getaffinity(0):
         os.sched_setaffinity(0, allowed)
 

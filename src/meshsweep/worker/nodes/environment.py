@@ -23,7 +23,7 @@ _LIBRARIES = ("torch", "nanotron", "megatron-core", "torchtitan", "deepspeed", "
 
 
 def allocator_default(chosen: Collection[str]) -> dict[str, str]:
-    """Segments that grow keep fragmentation from slowing or failing a run. `chosen` has the user's variables."""
+    """Turns on expandable segments, against fragmentation, unless `chosen` names a variable of torch's allocator."""
     is_chosen = any(re.fullmatch(r"PYTORCH_(?:CUDA_|HIP_)?ALLOC_CONF", name) for name in chosen)
     return {} if is_chosen else {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}
 
@@ -56,7 +56,7 @@ def cpu_name() -> str:
 
 
 def gpu_name() -> str:
-    """For a job that does not import torch."""
+    """The first GPU's name, from nvidia-smi, for a job that does not import torch."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         return subprocess.run(query, capture_output=True, text=True, timeout=60, check=True).stdout.partition("\n")[0]
@@ -74,7 +74,7 @@ def installed_versions() -> dict[str, str]:
 def record_environment(
     job: Job, ranks: Sequence[Mapping[str, Any]], versions: Mapping[str, str], capacity_gib: float | None = None
 ) -> None:
-    """`ranks` has the place of each."""
+    """Writes the job's environment file. `ranks` has each rank's `place`."""
     variables = {
         name: HIDDEN if is_secret(name, value) or referred_variable(job.env.get(name, "")) else value
         for name, value in sorted(os.environ.items())
@@ -95,7 +95,7 @@ def record_environment(
 
 
 def _crowding(job: Job, ranks: Sequence[Mapping[str, Any]]) -> str:
-    """A GPU rank without a core of its own starts its kernels late."""
+    """A doubt about the timing if GPU ranks outnumber a host's cores, since they then launch their kernels late."""
     is_on_gpus = job.placement.device == "cuda" and "MESHSWEEP_SHARED_HOST" not in os.environ
     for host in {rank["host"] for rank in ranks} if is_on_gpus else ():
         on_host = [rank for rank in ranks if rank["host"] == host]

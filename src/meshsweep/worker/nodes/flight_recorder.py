@@ -27,7 +27,7 @@ def listening() -> Iterator[None]:
 
 
 def pending_collectives(ranks: Sequence[int]) -> dict[int, str]:
-    """In words, for each rank that answers."""
+    """For each rank that answers, a description of the collective in which it waits."""
     waiting = {rank: dump for rank in ranks if (dump := _ask(rank))}
     found: dict[int, str] = {}
     deadline = time.monotonic() + _DUMP_WAIT_S

@@ -17,7 +17,7 @@ from meshsweep.worker.nodes.processes import Rank, keep_threads_from_preempting,
 from meshsweep.worker.nodes.rendezvous import Rendezvous, torch_variables
 from meshsweep.worker.nodes.watch import INTERRUPTED_CODE, Watch
 
-# Where Cray's PALS, Open MPI, srun and MPICH put the index of a task.
+# Where Cray's PALS, Open MPI, MPICH and srun put the index of a task.
 _NODE_INDEX_VARIABLES = ("PALS_RANKID", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
 
 
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     node = _node_index() if nodes > 1 else 0
     per_node = job.placement.gpus // nodes
     is_cpu = job.placement.device == "cpu"
-    # An exception would leave ranks running, so the watch also takes care of that.
+    # On its exit the watch kills the ranks, so that an exception leaves none running.
     with (
         # Another program may run in a container of its own, where torch would fail to make the pipe.
         contextlib.nullcontext() if is_cpu or job.program else flight_recorder.listening(),

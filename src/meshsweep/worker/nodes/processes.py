@@ -31,7 +31,7 @@ class Rank:
         return self.exit_code
 
     def send(self, number: int) -> None:
-        """To the rank's process group, which holds whatever it has started."""
+        """Sends a signal to the rank's process group, which holds whatever it has started."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, number)
 
@@ -44,8 +44,11 @@ class Rank:
 
 
 def keep_threads_from_preempting() -> None:
-    """For CPU ranks, which inherit it. gloo's event loop would wake, push aside the thread whose lock it needs, and
-    spin for a whole time slice: a collective of 0.5 ms took 3."""
+    """Switches this process to batch scheduling, which its CPU ranks inherit.
+
+    Otherwise gloo's event loop wakes, preempts the thread whose lock it needs, and spins for a whole time slice: a
+    collective of 0.5 ms took 3 ms.
+    """
     with contextlib.suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 

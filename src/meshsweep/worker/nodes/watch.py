@@ -84,7 +84,7 @@ class Watch:
                 return self._report_hang()
 
     def wait_for_other_nodes(self) -> None:
-        """After a failure. Our exit makes srun kill the other nodes, which may yet write the cause or their stacks."""
+        """Gives the other nodes time to log a failure's cause or their stacks, since our exit makes srun kill them."""
         self.__exit__()
         self._rendezvous.leave()
         deadline = time.monotonic() + _OTHER_NODES_WAIT_S

@@ -45,8 +45,8 @@ class Replication:
     mesh: Mesh
     device: torch.device
     dtype: torch.dtype
-    # From ZeRO 2 on, one whole bucket of gradients is on its way at a time, and these wait for it. Matrices, norms
-    # and experts each have their own turn, or a layer's norms would wait for the matrices just before them.
+    # Functions that finish the reduce-scatters in flight. From ZeRO 2 on, one bucket is in flight at a time for each
+    # of matrices, norms and experts. With one for all, a layer's norms would wait for the matrices just before them.
     scatters: dict[tuple[bool, bool], Callable[[], None]] = field(default_factory=dict)
     # A zero-bubble schedule collects the work on the weights' gradients here, and does it later.
     deferred: list[Callable[[], object]] | None = None
@@ -85,7 +85,7 @@ class Bucket:
             size = _aligned(size)
         shard_size = _aligned(size, _ALIGNMENT * shards) // shards
         self.own = slice(self._replicas.shard_rank * shard_size, (self._replicas.shard_rank + 1) * shard_size)
-        self.stages = 1  # that hold a copy
+        self.stages = 1  # the pipeline stages that hold a copy of these weights
 
         values = torch.zeros(shard_size * shards, dtype=replication.dtype, device=device)
         self._parameters, self._accumulators = {}, []
@@ -131,12 +131,6 @@ class Bucket:
         self._written.update(names)
         return self._gradients[span], is_stale
 
-    def collect(self) -> None:
-        """Takes gradients that were left on the parameters without a pass through their hooks."""
-        for name, parameter in self._parameters.items():
-            if parameter.grad is not None:
-                self._after_last_use(name)
-
     def _after_last_use(self, name: str, *_: Any) -> None:
         parameter = self._parameters[name]
         gradient, parameter.grad = parameter.grad, None
@@ -155,7 +149,7 @@ class Bucket:
             self.reduce()
 
     def reduce(self) -> None:
-        """Starts what is due after a micro-batch."""
+        """Starts the reduction that is due: after every micro-batch from ZeRO 2 on, and otherwise after the last."""
         is_last = self._round == self._layout.batch_accumulation_per_replica
         is_first, is_every_time = self._round == 1, self._zero_stage >= 2
         if not (is_last or is_every_time):
@@ -252,7 +246,7 @@ class Bucket:
 
 
 def group_into_buckets(weights: Sequence[Weight], shared: Collection[str], by_unit: bool) -> Iterator[list[Weight]]:
-    """Neighbours in the order of the backward pass, as long as their gradients are reduced in the same way."""
+    """Groups weights whose gradients are reduced in the same way, in the order of the backward pass."""
     matrices: dict[str, list[Weight]] = {}
     for weight in weights:
         matrices.setdefault(weight.merged_name, []).append(weight)

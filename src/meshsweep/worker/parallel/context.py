@@ -74,10 +74,10 @@ def apply_context_parallel(model: Transformer, split: SequenceSplit, mesh: Mesh,
 
 
 def count_over_ranks(mixture: MixtureOfExperts, groups: Sequence[Any]) -> None:
-    """The auxiliary loss needs each expert's share of a whole sequence."""
+    """Sums the experts' counts over the ranks that split a sequence, since the auxiliary loss needs the whole."""
     mixture.over_sequence = lambda counts_be: _SumOverRanks.apply(counts_be, groups)
 
 
 def pool_over_ranks(head: ClassHead, groups: Sequence[Any]) -> None:
-    """Every rank of the groups then has the same loss, and must count only its share of it."""
+    """Pools an image over the ranks that split it. Each then has the same loss, and must count only its share."""
     head.complete = lambda part_bd: _SumOverRanks.apply(part_bd, groups)

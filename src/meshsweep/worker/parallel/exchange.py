@@ -36,14 +36,14 @@ def _wait_for(works: Sequence[Any]) -> None:
 
 
 class Exchange:
-    """Without tensor parallelism, where nothing is sent."""
+    """The transfers around a projection. This base class is for no tensor parallelism, and sends nothing."""
 
     def gather(self, x_bsd: torch.Tensor) -> tuple[torch.Tensor, Iterator[slice]]:
         """All tokens of the residual stream, and their rows as they arrive."""
         return x_bsd.flatten(0, 1), iter([slice(None)])
 
     def sum(self, product_nd: torch.Tensor, multiply: Multiply, batch: int) -> Pending:
-        """Has the product filled, and sums it over the ranks into this rank's part of the residual stream."""
+        """Fills the product by `multiply`, and sums it over the ranks into this rank's part of the residual stream."""
         multiply(slice(None))
         return lambda: product_nd.unflatten(0, (batch, -1))
 

@@ -15,7 +15,7 @@ _ALIGNMENT = 16
 
 
 def _quantized(x_mk: torch.Tensor, dtype: torch.dtype, is_rowwise: bool) -> tuple[torch.Tensor, torch.Tensor]:
-    """Contiguous along the sum, and the factor that gives the values back."""
+    """The tensor in FP8, contiguous along the summed dimension, and the scale that gives its values back."""
     limit = torch.finfo(dtype).max
     largest = x_mk.abs().amax(1, keepdim=True) if is_rowwise else x_mk.abs().amax()
     scale = largest.float().clamp(min=1e-12) / limit
@@ -32,7 +32,7 @@ def _compiled_quantized() -> Any:
 
 @dataclass(frozen=True)
 class Fp8:
-    """With one scale for a whole tensor, gradients need the dtype that has more range."""
+    """An FP8 recipe. With one scale for a whole tensor, gradients need the dtype that has more range."""
 
     is_rowwise: bool
     is_compiled: bool

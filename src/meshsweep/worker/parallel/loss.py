@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from meshsweep.spec.sequence import FUSED_PIECES, fused_loss_pieces
+from meshsweep.spec.sequence import fused_loss_pieces
 from meshsweep.worker.parallel.matrix import Matrix, matrix_of
 
 
@@ -31,12 +31,12 @@ class _Saved(NamedTuple):
     """What the gradient is made from."""
 
     shares_nv: torch.Tensor  # within this rank's part of the vocabulary
-    rank_share_n: torch.Tensor  # of that part, in the whole
+    rank_share_n: torch.Tensor  # that part's share of the whole softmax
     target_n: torch.Tensor
     has_target_n: torch.Tensor
 
     def gradient(self, scale: torch.Tensor) -> torch.Tensor:
-        """Written over the shares."""
+        """The logits' gradient, which overwrites `shares_nv`."""
         scale = scale.to(self.shares_nv.dtype)
         gradient_nv = self.shares_nv.mul_((self.rank_share_n * scale).to(scale.dtype)[:, None])
         return gradient_nv.scatter_add_(1, self.target_n[:, None], (self.has_target_n * -scale)[:, None])
@@ -58,11 +58,6 @@ class CrossEntropy:
     def with_head(self, head: nn.Linear, x: torch.Tensor, targets: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
         """The sum times `scale`, from the head's input. It never holds all logits, and must not be scaled again."""
         return _HeadAndLoss.apply(x.flatten(0, -2), targets.flatten(), scale, matrix_of(head.weight), self)
-
-    @property
-    def pieces(self) -> int:
-        """The most that `with_head` cuts the tokens into."""
-        return FUSED_PIECES if self.is_fused else 1
 
     def evaluate(self, logits_nv: torch.Tensor, targets_n: torch.Tensor) -> tuple[torch.Tensor, _Saved]:
         shares_nv, local_log_sums_n = (_compiled_softmax() if self.is_compiled else _softmax)(logits_nv.detach())

@@ -60,7 +60,7 @@ class Matrix:
 
 
 def matrix_of(*parameters: torch.Tensor) -> Matrix | None:
-    """None unless they lie side by side in one bucket."""
+    """The parameters as one matrix, or None unless they lie side by side in one bucket."""
     parts: list[Any] = [getattr(parameter, "matrix", None) for parameter in parameters]
     if not all(parts) or any(a.bucket is not b.bucket or a.span.stop != b.span.start for a, b in pairwise(parts)):
         return None

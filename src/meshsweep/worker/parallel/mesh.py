@@ -38,7 +38,6 @@ class Mesh:
 
         self._groups: dict[tuple[int, int], Any] = {(layout.replicas, layout.tp): mesh["replicas"].get_group()}
         self.dense = self._replicas(layout.replicas, layout.zero_shards, layout.tp)
-        self.shards, self.copies, self.shard_rank, *_ = self.dense
         # The experts lie on the same ranks, which are cut anew: by expert_tp first, then by ep.
         expert_parts = layout.ep * layout.expert_tp
         self.ep_rank, self.expert_tp_rank = divmod(self._place % expert_parts, layout.expert_tp)
@@ -73,7 +72,7 @@ class Mesh:
         return Replicas(*groups, self._place // stride % shards, shards, count // shards)
 
     def among_stages(self, pp_ranks: Sequence[int]) -> Any:
-        """Every rank must ask, also those of other stages, whose group is of no use."""
+        """The group that joins this rank's peers on these pipeline ranks. Ranks of other stages must call it too."""
         if len(pp_ranks) == 1:
             return None
         return self._among_stage_sets([pp_ranks])

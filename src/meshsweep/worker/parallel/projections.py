@@ -39,7 +39,7 @@ def _times(matrix: torch.Tensor, fp8: Fp8 | None, takes_gradient: bool = False) 
 def _weight_gradients(
     weights: Sequence[torch.Tensor], output_gradient_nf: torch.Tensor, input_nd: torch.Tensor, fp8: Fp8 | None
 ) -> Sequence[torch.Tensor | None]:
-    """What is left for autograd: nothing where a bucket holds the weights."""
+    """The weights' gradients for autograd. If a bucket holds the weights, it takes them, and each is None."""
 
     def product() -> torch.Tensor:
         return _times(input_nd, fp8, takes_gradient=True)(output_gradient_nf.T)
@@ -191,7 +191,7 @@ class Projector(_MaySkipOutput):
 
 
 def projector_of(module: Attention | FeedForward | TokenHead) -> Projector:
-    """Gives the module one, if it has none yet."""
+    """The module's `Projector`, which is installed first if the module has none."""
     if not isinstance(module.project, Projector):
         last = getattr(module, "o_proj", None) or getattr(module, "down_proj", None)
         module.project = Projector(last, bool(getattr(module, "gate_proj", None)))

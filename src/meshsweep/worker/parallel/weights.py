@@ -26,7 +26,7 @@ class Weight:
     name: str
     template: torch.Tensor
     owners: tuple[tuple[nn.Module, str], ...]  # more than one where embeddings are tied within a stage
-    units: tuple[str, ...]  # those that use it
+    units: tuple[str, ...]  # the names of the model's units that use it
 
     @property
     def is_tensor_parallel(self) -> bool:
@@ -47,7 +47,7 @@ class Weight:
 
     @functools.cached_property
     def part(self) -> tuple[slice, ...]:
-        """This rank's, along each dimension."""
+        """This rank's slice of the weight along each dimension."""
         part = list(getattr(self.template, "expert_part", None) or (slice(0, size) for size in self.template.shape))
         if isinstance(self.template, DTensor):
             (placement,), mesh = self.template.placements, self.template.device_mesh

@@ -31,7 +31,7 @@ _LARGE = {"hidden_size": 2048, "num_attention_heads": 32, "intermediate_size": 8
 
 
 def _sizes_for(placement: Placement) -> dict[str, Any]:
-    """Many CPUs only emulate bf16."""
+    """Large sizes for a GPU, and fp32 for a CPU, since many only emulate bf16."""
     return _LARGE if placement.device == "cuda" else {"dtype": "fp32"}
 
 

@@ -69,7 +69,7 @@ def largest_error(pairs: Iterable[tuple[str, torch.Tensor, torch.Tensor]], allow
 
 
 def one_rank(placement: Placement) -> Device:
-    """With a real process group: NCCL's on a GPU."""
+    """Opens the device in a real process group of one rank, which on a GPU is NCCL's."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     device = open_device(placement, 0)
     device.join_ranks(
@@ -79,7 +79,7 @@ def one_rank(placement: Placement) -> Device:
 
 
 def run_job(job: Job, must_succeed: bool = True) -> None:
-    """In the current folder, through the same entry as a sweep's jobs."""
+    """Runs a job in the current folder, through the same entry point as a sweep's jobs."""
     Path("config.yaml").write_text(job.to_yaml())
     paths = filter(None, [str(Path(meshsweep.__file__).parents[1]), os.environ.get("PYTHONPATH")])
     with JOB_LOG.open("w") as log:

@@ -61,7 +61,7 @@ def _order(key: tuple[str, str]) -> tuple[bool, int, str]:
 
 @contextlib.contextmanager
 def recording_fingerprints(trainer: Trainer, run: Run) -> Iterator[None]:
-    """Around the computing of one batch's gradients."""
+    """Wraps the computing of one batch's gradients, and then writes its fingerprints."""
     sums = _Sums()
     hooks = [
         unit.register_forward_hook(functools.partial(_see_activation, sums, name, trainer, run))

@@ -29,7 +29,7 @@ from meshsweep.worker.training.trainer import Trainer
 
 
 class _Step(NamedTuple):
-    """As one rank saw it."""
+    """A training step as one rank saw it."""
 
     number: int
     time_s: float

@@ -60,7 +60,7 @@ class Trainer:
         return self.stages[-1].loss(self._cross_entropy, output, targets, self.optimizer.loss_scale * self._loss_share)
 
     def start_gathers(self) -> None:
-        """Under ZeRO 1 and 2, those of the last update, in the order in which the forward pass needs them."""
+        """Under ZeRO 1 and 2, starts gathering the updated weights in the order of the forward pass."""
         for stage in self.stages if self._gathers_once else ():
             for bucket in reversed(stage.buckets):
                 bucket.prefetch()
