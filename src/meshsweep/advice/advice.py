@@ -62,7 +62,7 @@ def _job_row(case: Case) -> Row:
 
 
 def _other_remedies(space: Space) -> str:
-    """For a job that no change of its own settings makes fit."""
+    """A remark on what else would help a job that no change of its own settings makes fit."""
     remedies: list[str] = []
     for axis in (axis for axis in ("zero_stage", "offload", "tp", "pp") if axis in space.limits and not remedies):
         wider = replace(space, limits={name: values for name, values in space.limits.items() if name != axis})
@@ -124,5 +124,5 @@ def advise(case: Case, count: int) -> Advice:
 
 
 def unanchored_fit_chance(case: Case) -> float:
-    """What was predicted without the log."""
+    """The job's chance of fitting as predicted without its log."""
     return float(predict_rows([case.run], case.as_predicted)[0].get("predicted_fit_chance", 1))

@@ -33,7 +33,7 @@ class Case:
 
     @property
     def measured_s(self) -> float | None:
-        """From the log, or else from the traces."""
+        """The measured step time, from the log or else from the traces."""
         traced_s = [rank["span_us"] / rank["steps"] / 1e6 for rank in self.ranks if rank.get("steps")]
         return None if self.is_out_of_memory else step_time_of(self.run, self.row) or max(traced_s, default=None)
 
@@ -46,7 +46,7 @@ class Case:
         return self.format.tuning(self.job, self.run) if self.format else ({}, {})
 
     def _with(self, system: System, habits: Mapping[str, float]) -> System:
-        """What the site's own file or fit says of a habit wins."""
+        """The system with these habits, except where the site's own file or fit sets them."""
         trainer = self.run.trainer
         return with_habits(system, trainer, **{**habits, **given_habits(trainer, self.site)}) if habits else system
 
@@ -60,7 +60,7 @@ class Case:
 
     @functools.cached_property
     def _held_to_log(self) -> System:
-        """With memory scaled so that the job fits if it ran, and does not if it ran out of memory."""
+        """The system with memory scaled so that the job fits if it ran, and does not if it ran out of memory."""
         system, trainer = self.as_predicted, self.run.trainer
         # The device's overhead does not scale, so it takes a few rounds.
         for _ in range(4 * bool(system.memory_gib)):
@@ -75,16 +75,16 @@ class Case:
 
     @functools.cached_property
     def as_it_is(self) -> System:
-        """For the job itself, which may lack settings that predictions assume."""
+        """The system to predict the job itself on. The job may lack settings that predictions assume."""
         return self._with(self._held_to_log, self.tuning[1])
 
     @property
     def as_advised(self) -> System:
-        """For other layouts, which get those settings wherever the job's trainer has them."""
+        """The system to predict other layouts on. They get the assumed settings if the job's trainer has them."""
         return self._held_to_log if self.format and self.format.can_tune(self.job) else self.as_it_is
 
     def changes(self, old: Run, new: Run) -> dict[str, Any]:
-        """In the trainer's own settings, or in our axes if it has no format."""
+        """What turns `old` into `new`, in the trainer's own settings, or in our axes if it has no job format."""
         if not self.format:
             return {name: value for name, value in vars(new.layout).items() if value != getattr(old.layout, name)}
         changes = self.format.changes(self.job, old, new, self.site.gpu_model)

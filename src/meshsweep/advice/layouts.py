@@ -18,7 +18,7 @@ from meshsweep.spec.settings.values import Counts
 from meshsweep.spec.soundness import LIKELY_TO_FIT
 from meshsweep.trainers import trainer_or_default
 
-# A layout is advised from this gain on, and a setting is changed only for the second.
+# The least gain for which a layout is advised, and the least for which one more setting is changed.
 _WORTH_ADVISING, _WORTH_CHANGING = 0.02, 0.005
 # Each of these does nothing, or is not valid, without the axis that it stands under.
 _COMPANIONS = {
@@ -46,7 +46,7 @@ class Outlook(NamedTuple):
 
 
 def allowed_values(case: Case) -> dict[str, Sequence[Any] | None]:
-    """For each axis that a search may open; None stands for any."""
+    """The values that each free axis may take for this job. None stands for any."""
     run = case.run
     generic = dict.fromkeys(FREE_AXES if trainer_or_default(run.trainer).habits else ("micro_batch_size", "recompute"))
     opened = case.format.open_axes(case.job, run) if case.format else generic
@@ -91,7 +91,7 @@ class Neighbourhood:
         ).layout
 
     def _outlooks(self, layouts: Iterable[Layout | None]) -> list[Outlook]:
-        """Of those that are valid."""
+        """The predicted step time and chance of fitting of each valid layout."""
         planned = (self.space.as_planned(self.space.run_of(layout)) for layout in dict.fromkeys(layouts) if layout)
         runs = list(dict.fromkeys(run for run in planned if isinstance(run, Run) and not why_unpredictable(run)))
         if not runs:
@@ -118,7 +118,7 @@ class Neighbourhood:
             found = min(good, key=lambda each: each.step_time_s)
 
     def fastest(self, count: int, own_s: float | None) -> list[Outlook] | None:
-        """Each of another kind. With `own_s`, only those that beat it. None if no layout at all is valid."""
+        """The fastest fitting layouts, one of each `kind_of`, that beat any `own_s`. None if no layout is valid."""
         if not (ranking := fastest(self.space, [self._own]).ranking):
             return None
         kinds = {kind_of(rated.run.layout): rated.run.layout for rated in ranking[::-1] if rated.fits}
@@ -131,7 +131,7 @@ class Neighbourhood:
         ]
 
     def nearest_that_fits(self, fitting: Sequence[Outlook]) -> Outlook | None:
-        """The fastest of those that differ from the job in the fewest ways."""
+        """The fitting layout that differs from the job in the fewest ways, and the fastest if several do."""
         near = list(dict.fromkeys(self.space.neighbours(self._own)))
         found = [each for each in self._outlooks(near) if each.fits]
         if not found:

@@ -63,7 +63,7 @@ def _tell(answers: Sequence["Answer"], count: int, has_tables: bool) -> None:
 
 
 class _EachOptionCounts(GuardedCommand):
-    """Several options of this command may be repeated, so another that is must not quietly lose its first value."""
+    """Refuses a single-valued option that is given twice, since many of this command's options may be repeated."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         given = self.make_parser(ctx).parse_args(list(args))[2]

@@ -19,7 +19,7 @@ class _Refusal(BaseException):
 
 
 def _refuse_to_read_an_output(event: str, details: tuple[Any, ...]) -> None:
-    """Python reports each file that is opened, also one that a config names or a folder holds."""
+    """An audit hook. It sees every file that is opened, also one that a config names or a folder holds."""
     if event == "open" and _running_outputs and not isinstance(details[0], int):
         name, _, flags = details
         if flags & os.O_ACCMODE == os.O_RDONLY:

@@ -35,7 +35,7 @@ class Batch:
         self.has_failed = True
 
     def show(self, rows: Sequence[Row], columns: Sequence[str], output: Path | None, brief: Sequence[str] = ()) -> None:
-        """A part of the rows never goes to a file, where it would pass for all of them."""
+        """After a failure no output file is written, since a partial table would look complete."""
         if not (self.has_failed and output):
             show(rows, columns, output, brief)
         elif rows:

@@ -10,13 +10,14 @@ from meshsweep.advice import patch
 from meshsweep.advice.advice import ADVICE_COLUMNS, Advice, advise
 from meshsweep.advice.case import Case
 from meshsweep.commands.question import Site
+from meshsweep.commands.systems import require_time_figures, with_explicit_device
 from meshsweep.errors import InputError
 from meshsweep.importing.jobs import JobRow, Supplied, is_job, read_job
 from meshsweep.importing.logs import read_log
 from meshsweep.importing.sources import is_run_table, raise_it
 from meshsweep.jobs.job import CONFIG_SUFFIXES, Job
 from meshsweep.logs.nccl_tests import read_network
-from meshsweep.predict.machine import is_cpu, missing_for_time
+from meshsweep.predict.machine import is_cpu
 from meshsweep.predict.prediction import predict, why_unpredictable
 from meshsweep.predict.reasons import duration
 from meshsweep.spec.models.families import columns_of
@@ -115,7 +116,7 @@ class Consultation:
     def of(paths: Sequence[Path], site: Site, supplied: Supplied, count: int, warn: Warn) -> "Consultation":
         if count < 1:
             raise InputError(f"n: expected at least 1, not {count}")
-        system = site.system.model_copy(update={"device": "cpu" if is_cpu(site.system) else "cuda"})
+        system = with_explicit_device(site.system)
         inputs, read = Inputs.of(paths), None
         form: JobFormat | None
         results, name = _results(inputs), next(iter([*inputs.jobs, *inputs.logs, *inputs.tables]), None)
@@ -140,10 +141,7 @@ class Consultation:
             formats = trainer_or_default(row.get("trainer", "")).job_formats
             job, form = Job(), next((each for each in formats if each.is_usual), None)
         run = _run_of(row := completed(row, system), name)
-        if missing := missing_for_time(system, run.precision):
-            raise InputError(
-                f"system {system.name} lacks {missing}; name a GPU's preset, a fitted system or a results folder"
-            )
+        require_time_figures(system, run.precision)
         ranks = read_ranks(inputs.traces, warn, raise_it)
         network = [each for path in inputs.benches for each in read_network(path)]
         case = Case(run, system, job, form, row, next(iter(inputs.logs), None), ranks, network)
@@ -164,7 +162,7 @@ class Consultation:
 
 
 def _if_possible(case: Case, warn: Warn) -> Case:
-    """Without a measured time that this job cannot have had on this system."""
+    """The case, without its measurements if they are too fast to be this job's on this system."""
     predicted_s = float(predict([case.run], case.as_predicted, {}).step_time_s[0])
     if is_cpu(case.site) or not case.measured_s or case.measured_s * _MOST_FASTER > predicted_s:
         return case

@@ -5,13 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from meshsweep.commands.question import EXPERIMENT, Question, Site, samples_in
+from meshsweep.commands.systems import require_time_figures, with_explicit_device
 from meshsweep.errors import InputError
 from meshsweep.export.model import weights_named_by
 from meshsweep.plan.enumeration import batch_tokens, gpu_counts, workloads_of
 from meshsweep.plan.remarks import untimed_of
 from meshsweep.plan.space import Space, on_gpus, trainings_of
 from meshsweep.predict.habits import ANY_TRAINER
-from meshsweep.predict.machine import is_cpu, missing_for_time
+from meshsweep.predict.machine import is_cpu
 from meshsweep.results.training_cost import COST_COLUMNS
 from meshsweep.search.best import Answer, best_layouts, speed_ratio
 from meshsweep.search.purchase import Goal, cheapest, nearby_sizes, purchase_words
@@ -36,12 +37,10 @@ Follow = Callable[[list[tuple[Site, Space]]], Iterable[tuple[Site, Space]]]
 
 def _spaces(question: Question, site: Site, trainer: str) -> list[Space]:
     experiment = validate(Experiment, question.settings(trainer, site), Path())
-    system = site.system.model_copy(update={"device": "cpu" if is_cpu(site.system) else "cuda"})
+    system = with_explicit_device(site.system)
     workloads, counts = workloads_of(EXPERIMENT, experiment, system), gpu_counts(experiment, system)
-    for missing in filter(None, (missing_for_time(system, workload.dtype) for workload in workloads)):
-        raise InputError(
-            f"system {system.name} lacks {missing}; name a GPU's preset, a fitted system or a results folder"
-        )
+    for workload in workloads:
+        require_time_figures(system, workload.dtype)
     batches = [
         (training, samples_in(tokens, workload.seq_len))
         for workload in workloads
@@ -57,13 +56,13 @@ def _spaces(question: Question, site: Site, trainer: str) -> list[Space]:
 
 
 def _trainers(question: Question) -> list[str]:
-    """The first that can run the model is taken."""
+    """The trainers to try, in order. The first that can run the model is taken."""
     if question.trainer:
         return [question.trainer]
     measured = [run.trainer for site in question.sites for run, row in site.results.items() if row.get("tok/s/gpu")]
     on_cpu = any(is_cpu(site.system) for site in question.sites)
     usual = [BUILT_IN_TRAINER] if on_cpu else ["megatron", BUILT_IN_TRAINER]
-    # Only the last has every way to fine-tune.
+    # FINE_TUNING_TRAINER is the only one that has every way to fine-tune.
     known = [*sorted(set(measured), key=measured.count, reverse=True), *usual, FINE_TUNING_TRAINER]
     known += [ANY_TRAINER] if not on_cpu and not question.axes.keys() & TRAINING_AXES else []
     return [FINE_TUNING_TRAINER] if question.axes.get("lora_rank") else list(dict.fromkeys(known))
@@ -76,7 +75,7 @@ def _with_paths(found: Answer, site: Site, weights: str | None) -> Answer:
 
 
 def answer(question: Question, warn: Warn, follow: Follow = iter) -> list[Answer]:
-    """One for each system, workload and GPU count on which a layout is likely to fit."""
+    """An answer for each system, workload and GPU count on which a layout is likely to fit."""
     if not 0 < question.min_fit_chance < 1:
         raise InputError(f"min_fit_chance: expected a number between 0 and 1, not {question.min_fit_chance}")
     if not question.sites:
@@ -86,7 +85,7 @@ def answer(question: Question, warn: Warn, follow: Follow = iter) -> list[Answer
     for trainer in _trainers(question):
         searches = [(site, space) for site in question.sites for space in _spaces(question, site, trainer)]
         answers = [_with_paths(best_layouts(space, site.results), site, weights) for site, space in follow(searches)]
-        # The Trainer cannot share out experts, so it is the last word only where it has room.
+        # The transformers Trainer has no expert parallelism. As a fallback for experts, it needs a layout that fits.
         is_stand_in = trainer == FINE_TUNING_TRAINER and passed_over and answers[0].space.start.shape.num_experts
         if any(each.ranking if is_stand_in else each.is_runnable for each in answers):
             break
@@ -109,7 +108,7 @@ def answer(question: Question, warn: Warn, follow: Follow = iter) -> list[Answer
 
 
 def remarks(answers: Sequence[Answer], goal: Goal) -> list[str]:
-    """On all the answers together. Sizes nearby are tried only for a question that has no others."""
+    """Remarks on all the answers together. Nearby sizes are tried only if there is a single answer."""
     nearby = nearby_sizes(answers[0]) if len(answers) == 1 else ""
     return [*purchase_words([each.rows(1)[0] for each in answers], goal), *filter(None, [nearby])]
 

@@ -17,7 +17,7 @@ from meshsweep.table.source import Source
 
 
 def device_here(path: Path, system: AnySystem | None) -> Placement:
-    """The system's, or that of a run's config.yaml on CPU ranks, or else this machine's GPU, if it has one."""
+    """The device for trials: the system's, else a CPU rank if the run's config.yaml has those, else this machine's."""
     if system is None and path.suffix in (".yaml", ".yml") and (placement := Job.read(path).placement).device == "cpu":
         return replace(placement, gpus=1, nnodes=1)
     described, gpus = as_system(system or "local"), Local(Cluster()).find_site().gpus

@@ -97,7 +97,7 @@ def _find_row(table: Source, name: str, experiment: str | None) -> tuple[Row, Ru
 
 
 def _system_of(row: Row, table: Source) -> System:
-    """The one that `best` was asked about, a preset, or a file beside the table. It may be described nowhere."""
+    """The row's system: the one that `best` was asked about, a file beside the table, a preset, or an empty one."""
     if path := row.get(SYSTEM_PATH):
         with contextlib.suppress(InputError, OSError):
             return Site.of(path, {}).system
@@ -224,7 +224,7 @@ def export(table: Source, run: str, folder: str | os.PathLike[str], choices: Cho
     real = training.real_training(
         replace(chosen.run, nnodes=placement.nnodes), chosen.experiment, choices.steps, chosen.weights
     )
-    # An earlier release may have stored a config that holds one.
+    # An earlier release may have stored a config that holds a secret.
     refuse_secrets(
         {"cluster": cluster.model_dump(), "trainer_options": real.training.options, "--weights": chosen.weights}
     )

@@ -42,7 +42,7 @@ def _own_system(name: str, table: Source) -> System:
 def _by_system(
     table: Source, rows: Sequence[Row], indices: Sequence[int], system: AnySystem | None
 ) -> Iterator[tuple[System | str, Sequence[int]]]:
-    """Each system with the indices of its rows. A text says why there is none."""
+    """Each system with the indices of its rows. An error message stands in for a system that cannot be loaded."""
     if system is not None:
         yield described_system(system), indices
         return
@@ -115,9 +115,9 @@ def explain(
 
 
 def _with_doubts(results: Sequence[tuple[Run, Row]], system: System, warn: Warn) -> list[tuple[Run, Row]]:
-    """A table without an MFU does not show that a run was faster than the system's peak allows.
+    """Marks runs that beat the system's peak as doubtful, which a table without an MFU would not show.
 
-    A trial on another device says nothing about this one.
+    It also drops the results of trials on another kind of device.
     """
     marked = []
     for run, row in results:

@@ -94,7 +94,7 @@ class Site:
         return Site(system, system_as_typed(system), results, path, path=path)
 
     def options_of(self, trainer: str) -> dict[str, Any]:
-        """The folder's own, which say such things as the trainer's version."""
+        """The `trainer_options` of the results folder's first experiment with this trainer, or else placeholders."""
         experiments = self.config.experiments.values() if self.config else ()
         own = (each.trainer_options for each in experiments if each.trainer == trainer)
         return dict(next(own, find_trainer(trainer).placeholder_options))
@@ -145,7 +145,7 @@ class Question:
         }
 
     def _has_router(self, trainer: str) -> bool:
-        """A training does not force equal loads on its experts, so neither does the answer."""
+        """Whether the answer assumes natural routing, since a real training does not force equal loads on experts."""
         models = validate(_Models, {"model": self.model}, Path()).model
         return "routing" in find_trainer(trainer).axes and any(model.shape.num_experts for model in models)
 

@@ -18,7 +18,7 @@ from meshsweep.sweep.plan_files import PlanFiles
 
 
 def summarize_now(results: Path, output: Path | None) -> str:
-    """Gives the answer in words. The files of a folder that cannot be written go to a temporary one."""
+    """Writes the files and returns the closing message. If `results` is read-only, they go to a temporary folder."""
     config, remark = Tree(results).read_config(), ""
     if not output and not os.access(results, os.W_OK):
         output = Path(tempfile.mkdtemp(prefix="meshsweep-"))

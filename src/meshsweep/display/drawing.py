@@ -43,7 +43,7 @@ def _grid(rows: Iterable[Cells], columns: str) -> Table:
     """A letter for each column: l and r keep their width and are set left or right, and s shrinks to fit."""
     kinds = [Column(justify="right" if kind == "r" else "left", no_wrap=kind != "s") for kind in columns]
     rows = list(rows)
-    # Such as that of the job ids, on this machine.
+    # Empty columns are dropped, such as the job ids of a local sweep.
     is_used = [any(cell != _text("") for cell in column) for column in zip(*rows, strict=True)]
     table = Table.grid(*itertools.compress(kinds, is_used), padding=(0, 2))
     for cells in rows:
@@ -69,7 +69,7 @@ def _in_flight(job: JobState, now: float) -> Cells:
 
 
 def _speed(row: Row) -> str:
-    """The column beside it says already that these are CPU ranks."""
+    """The throughput without its remark on CPU ranks, which the column of devices already makes."""
     return throughput(row).removesuffix(" (CPU ranks)")
 
 

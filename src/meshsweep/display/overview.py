@@ -35,7 +35,7 @@ def printable(text: object) -> str:
 
 
 def throughput(row: Row) -> str:
-    """With its unit, and with a remark unless this cluster's GPUs gave it."""
+    """The throughput with its unit, and with a remark unless it was measured on this cluster's GPUs."""
     unit = "rank" if row.get("device") == "cpu" else "GPU"
     return f"{row['tok/s/gpu']:,.0f} tok/s/{unit}" + (f" ({caveat(row)})" if caveat(row) else "")
 
@@ -61,7 +61,7 @@ class JobState:
         return max(0.0, now - self.started_at) if self.status == "running" and self.started_at else 0.0
 
     def as_recorded(self, folder: Path, row: Row | None = None, attempt: Attempt | None = None) -> "JobState":
-        """As its folder has it now. `row` is a run's result."""
+        """This state, updated from the job's folder. `row` is a run's result."""
         attempt = attempt or read_attempt(folder)
         row = row if row and "status" in row else status_row(folder, self.gpus, attempt)
         state = replace(self, status=row["status"], detail=detail_of(row))

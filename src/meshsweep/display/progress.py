@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from meshsweep.display.overview import UNDER_WAY, JobState, Overview, Standings, has_rounds, result_of
+from meshsweep.display.overview import IN_FLIGHT, UNDER_WAY, JobState, Overview, Standings, has_rounds, result_of
 from meshsweep.errors import InputError
 from meshsweep.launch.control import refresh_statuses
 from meshsweep.plan.estimate import run_wall_s
@@ -30,7 +30,7 @@ class Progress:
 
     @property
     def is_going(self) -> bool:
-        return self.has_workflow or any(row["status"] in ("pending", "running") for row in self.runs + self.benches)
+        return self.has_workflow or any(row["status"] in IN_FLIGHT for row in self.runs + self.benches)
 
     def counts(self) -> list[Row]:
         runs = to_frame(self.runs, ("gpus", "status", "cause", "gpu_hours")).fillna({"cause": ""})
@@ -60,7 +60,7 @@ class Progress:
         return [*mixed_hardware(self.runs), *advice * is_abandoned]
 
     def overview(self, tree: Tree) -> Overview:
-        """From the folders alone."""
+        """The overview as read from the jobs' folders, which needs no running workflow."""
         config, jobs, results = tree.read_config(), [], {}
         for row in self.runs:
             run: Run = row["run"]

@@ -27,7 +27,7 @@ _NEEDED_FOR_SPEED = {
 
 
 def timing(steps: Sequence[Row]) -> Row:
-    """Without the warm-up: a third of the logged steps, from 1 to 3."""
+    """Summarizes the steps after the warm-up, which is a third of them, but at least 1 and at most 3."""
     warmup = min(3, max(1, len(steps) // 3))
     timed: list[Row] = [step | {"phase": "timed" if index >= warmup else "warmup"} for index, step in enumerate(steps)]
     if row := summarize_steps(timed):
@@ -40,7 +40,7 @@ def timing(steps: Sequence[Row]) -> Row:
 
 
 def _with_speed(step: Row, settings: Row) -> Row:
-    """From a rate of all GPUs together."""
+    """The step with a throughput per GPU or a step time, derived from the logged rate of all GPUs together."""
     if step.get("tokens_per_s") and settings.get("gpus"):
         return step | {"tok/s/gpu": step["tokens_per_s"] / settings["gpus"]}
     if step.get("samples_per_s") and settings.get("global_batch_size"):

@@ -85,7 +85,7 @@ def _row(old: Row) -> Row:
 
 
 def _feed_forward_size(row: Row, old: Row) -> int | None:
-    """Solved from the TFLOP/s and the throughput, whose ratio is nanotron's FLOPs a token."""
+    """Solved from the TFLOP/s and the throughput, whose ratio is nanotron's count of FLOPs per token."""
     if not (old.get("mTFLOPs") and old.get("tok/s/gpu") and all(map(row.get, (*_SIZES, "vocab_size", "seq_len")))):
         return None
     layers, hidden, heads = (row[size] for size in _SIZES)

@@ -49,7 +49,7 @@ class Toml:
         self.entries = {key: Entry(value, self._key(key)) for key, value in values.items()}
 
     def _key(self, key: str) -> Traced:
-        """Only for the line in a message."""
+        """The key's approximate place in the file, which is only used for the line number in a message."""
         section, _, name = key.rpartition(".")
         start = self._source.text.find(f"\n{name}", max(0, self._source.text.find(f"[{section}]"))) + 1
         return self._source[start : start + len(name)]

@@ -71,5 +71,5 @@ def newline_of(span: Span) -> str:
 
 
 def insertion(span: Span, text: str) -> Edit:
-    """Before `span`, with the line endings of its file."""
+    """An edit that inserts `text` before `span`, with the line endings of its file."""
     return Edit(span._replace(end=span.start), text.replace("\n", newline_of(span)))

@@ -87,7 +87,7 @@ class Flags:
 
 
 def _with_quotes(span: Span) -> Span:
-    """With the quotes that enclose only it, or its first or last word."""
+    """The span, widened by the quotes that enclose only it, or its first or last word."""
     text, start, end = span.file.text, span.start, span.end
     for quote in "\"'":
         opens = text[start - 1 : start] == quote and text[start - 2 : start - 1] != "="

@@ -15,7 +15,7 @@ _OF_PBS = {"q": "partition", "A": "account"}
 
 
 def slurm_options(words: Sequence[str]) -> dict[str, str]:
-    """By their long names. One without a value has the empty text."""
+    """SLURM's options by their long names. An option without a value maps to the empty string."""
     options, name = dict[str, str](), ""
     for word in words:
         if word.startswith("--"):
@@ -30,7 +30,7 @@ def slurm_options(words: Sequence[str]) -> dict[str, str]:
 
 
 def _count(text: str | None) -> int | None:
-    """From `8`, `a100:8` or `gpu:a100:8`."""
+    """The count in `8`, `a100:8` or `gpu:a100:8`."""
     match = re.fullmatch(r"(?:[\w.-]+:)*([1-9][0-9]{0,6})", text or "")
     return int(match[1]) if match else None
 
@@ -71,7 +71,7 @@ class Request(NamedTuple):
 
     @property
     def variables(self) -> dict[str, str]:
-        """Those that the scheduler gives the job. By its id, a script only tells whether it runs as one."""
+        """The scheduler's environment variables. The job id is made up, for scripts that test whether it is set."""
         values = {
             **dict.fromkeys(("SLURM_JOB_ID", "SLURM_JOBID", "PBS_JOBID"), "1" if self.options else None),
             **dict.fromkeys(("SLURM_NNODES", "SLURM_JOB_NUM_NODES"), self.nodes),

@@ -111,7 +111,7 @@ class Job:
             self._mount(prefix, entry.text[1:-1] if is_quoted else entry.text or Traced.made(entry.value), suffixes)
 
     def put_under(self, prefix: str) -> None:
-        """For a file that is given alone, and that a job would name."""
+        """Moves every key under `prefix`, for a file that is given alone though a job would normally name it."""
         self._sections = [(f"{prefix}.", section) for _, section in self._sections]
 
     @property
@@ -131,7 +131,7 @@ class Job:
         return [prefix + key for prefix, section in self._sections for key in section.entries]
 
     def given(self, *keys: str) -> str | None:
-        """The first of them that has a value."""
+        """The first of the keys that has a value."""
         return next((key for key in keys if (entry := self.entry(key)) and entry.value is not None), None)
 
     def missing(self, key: str) -> Unknown | None:
@@ -180,7 +180,7 @@ class Job:
         return nested({key: entry.value for key, entry in entries.items() if entry and not entry.unknown})
 
     def differing(self, changes: Mapping[str, Any]) -> dict[str, Any]:
-        """Those that the job does not have already."""
+        """The changes that the job does not have already."""
 
         def has(key: str, value: Any) -> bool:
             entry = self.entry(key)

@@ -41,7 +41,7 @@ class Launcher:
         self._at = command.words[0].start
 
     def _options_of(self, program: str) -> list[str]:
-        """Up to the command that it starts."""
+        """The options of a program such as srun, up to the command that it starts."""
         options: list[str] = []
         for word in self._words[self._names.index(program) + 1 :] if program in self._names else ():
             is_value = options and re.fullmatch(r"-[^=]+", options[-1]) and not _COMMANDS.fullmatch(_name(word))
@@ -51,7 +51,7 @@ class Launcher:
         return options
 
     def _number(self, given: Traced | None, otherwise: int | None, what: str) -> int:
-        """Where the script works it out as it runs, it is what the job asks of the scheduler."""
+        """The given count, or `otherwise` if it is missing or only known when the script runs. Raises Unsettled."""
         if given and not given.unknown and (match := re.fullmatch(r"([1-9][0-9]{0,6})(:\1)?", given.text)):
             return int(match[1])
         if otherwise:
@@ -75,7 +75,7 @@ class Launcher:
         return self._number(given, self._visible, "GPUs in a node")
 
     def _slots(self) -> list[int]:
-        """Of each host in DeepSpeed's host file, if that is there."""
+        """The GPUs of each host in DeepSpeed's host file, if that file is there."""
         path = (name := self._flag("hostfile")) and locate(name, self._state.folder)
         text = read_text(path, limit_mib=1) if path and path.is_file() else ""
         return [int(count) for count in re.findall(r"^[^#\s]+\s+slots=([1-9][0-9]{0,3})\b", text, re.MULTILINE)]

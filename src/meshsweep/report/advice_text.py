@@ -34,7 +34,7 @@ _KINDS: dict[str, tuple[str, dict[str, tuple[str, ...]]]] = {
 
 
 def gain(ratio: float, largest: float = 0) -> str:
-    """In the same form as `largest`."""
+    """A speed ratio as a percentage, or as "N times" if it or `largest`, which it is shown beside, is 2 or more."""
     if max(ratio, largest) >= 2:
         return f"{ratio:.2f} times"
     return f"{ratio - 1:+.1%}" if abs(ratio - 1) < 0.1 else f"{ratio - 1:+.0%}"
@@ -68,7 +68,7 @@ def memory(advice: Advice) -> list[str]:
 
 
 def speed(advice: Advice) -> list[str]:
-    """A job that is far slower than predicted has its likely causes here."""
+    """Sentences on the measured and the predicted step time, and on the likely causes of a slow job."""
     case, row = advice.case, advice.rows[0]
     predicted = duration(row["predicted_step_time_s"])
     ends = " to ".join(duration(row[f"predicted_step_time_{end}_s"]) for end in ("low", "high"))

@@ -92,7 +92,7 @@ def _speed_tiles(best: Row) -> list[Tile]:
 
 
 def tokens_of(cost: Row, best: Row) -> str:
-    """Those that the days and the cost are for. A table that brings its own costs does not name them."""
+    """The tokens that the days and the cost are for, in words. If `cost` lacks them, they follow from GPU-hours."""
     tokens = cost.get("train_tokens") or cost.get("gpu_hours_to_train", 0) * 3600 * best["tok/s/gpu"]
     return f"{count_words(int(float(f'{tokens:.3g}')))} tokens" if 1 <= tokens < math.inf else "the table's tokens"
 
@@ -136,7 +136,7 @@ def _lead_words(best: Row, rival: Row, lead: float) -> str:
 
 
 def _unexplained(best: Row, rival: Row, lead: float, predicted_lead: float) -> str:
-    """Where the prediction finds no lead at all, `why_faster` says so itself."""
+    """A sentence if the predicted lead is far from the measured one. `why_faster` covers a predicted lead of zero."""
     if PREDICTED in (best["status"], rival["status"]) or predicted_lead < 0.001:
         return ""
     if lead > noise(best, rival) and predicted_lead * _EXPLAINS < lead:
@@ -182,7 +182,7 @@ def _cautions(decision: Decision, best: Row, breakdown: Breakdown) -> list[str]:
 
 
 def _figures(decision: Decision, best: Row) -> dict[str, Any]:
-    """For setting a winner beside those of other systems and GPU counts."""
+    """The figures with which the page compares a winner with those of other systems and GPU counts."""
     cost, work = decision.cost, contest_of(best | dict.fromkeys(("system", "gpus", "experiment", "global_batch_size")))
     figures = {"system": best.get("system") or best.get("predicted_system") or "", "rate": best["tok/s/gpu"]}
     figures |= {"work": digest(work, 8), "batch": best.get("global_batch_size"), "cost": cost.get("cost_to_train")}

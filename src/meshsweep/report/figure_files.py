@@ -50,7 +50,7 @@ def write_figures(folder: Path, pictures: Sequence[tuple[str, bytes]]) -> None:
 
 
 def _own_figures(folder: Path, config: Config) -> list[Path]:
-    """A copy under another name is the user's."""
+    """The figures that we drew. A copy under another name counts as the user's."""
     return [path for name in figure_names(config) if _is_ours(path := folder / f"{name}.png")]
 
 

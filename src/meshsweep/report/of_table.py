@@ -61,7 +61,7 @@ def _systems(rows: Sequence[Row], given: System | None, folder: Path) -> Callabl
 
 
 def _add_predictions(rows: list[Row], system_of: Callable[[Row], System | None]) -> None:
-    """To a table that has none. Memory needs no system, but a step time does."""
+    """Adds predictions in place, unless the table has some. Memory needs no system, but a step time does."""
     if any(name in row for row in rows for name in PREDICTION):
         return
     for group in by_key(rows, [id(system_of(row)) for row in rows]):
@@ -72,7 +72,7 @@ def _add_predictions(rows: list[Row], system_of: Callable[[Row], System | None])
 
 
 def _read_costs(sheet: Sheet) -> None:
-    """They are no columns of the run table, so the reader leaves them as text."""
+    """Parses the cost columns in place. The run table does not define them, so its reader leaves them as text."""
     for name in (name for name in COST_COLUMNS if name in sheet.columns):
         for index, row in ((index, row) for index, row in enumerate(sheet.rows) if name in row):
             try:

@@ -110,7 +110,7 @@ def _of_runs(rows: Sequence[Row], found: Sequence[Contest]) -> list[Picture | No
 
 
 def _pictures(report: Report, found: Sequence[Contest]) -> list[Picture]:
-    """Those of all models, and then those of each, unless there are too many to draw in time."""
+    """The figures over all models, and then each model's own, unless those would take too long to draw."""
     models = list(dict.fromkeys(model_title(contest.rows[0]) for contest in found))
     with styled():
         network = time_figures.network_bandwidth(report.network, report.network_warning or caveats(report.rows))
@@ -147,7 +147,7 @@ def _warnings(rows: Sequence[Row]) -> list[str]:
 
 
 def _failures(rows: Sequence[Row]) -> list[tuple[str, list[int]]]:
-    """By cause, the numbers of the runs."""
+    """Each cause of failure, with the numbers of its runs."""
     failed = [row for row in rows if row.get("status") in ("oom", "timeout", "fail")]
     return [
         (group[0].get("cause") or f"{group[0]['status']}, cause unknown", [row[NUMBER] for row in group])
@@ -194,12 +194,12 @@ def _script_data(report: Report, decisions: Sequence[Decision], path: Path) -> b
 
 
 def packed(data: object) -> bytes:
-    """Compressed, since the cards of 10,000 runs would otherwise be most of the page."""
+    """Gzipped JSON. The cards of 10,000 runs would otherwise be most of the page."""
     return gzip.compress(json.dumps(data, separators=(",", ":"), allow_nan=False).encode(), compresslevel=6, mtime=0)
 
 
 def _run_numbers(rows: Sequence[Row]) -> Callable[[Row], int | None]:
-    """For a row of any table on the page, the run that it is about."""
+    """A function from a row of any table on the page to the number of the run that it is about."""
 
     def name_of(row: Row) -> tuple[object, ...]:
         return tuple(map(row.get, ("experiment", "system", "model", "gpus", "run_name")))

@@ -18,10 +18,10 @@ from meshsweep.spec.run import BUILT_IN_TRAINER, Row
 from meshsweep.spec.settings.system import PRESETS, System
 from meshsweep.spec.tables.columns import PREDICTION, RESULT
 
-# The key under which a row knows its place in the table. No column can have this name, since a header is stripped.
+# The key of a row's index in the table. No column can have this name, since headers are stripped of spaces.
 NUMBER = " number"
 _FACTS = ("run_name", "trainer", "system", *RESULT, *PREDICTION)
-_PHASES = ("forward", "backward", "optimizer")
+PHASES = ("forward", "backward", "optimizer")
 _LONGEST_FACT = 500
 
 
@@ -96,7 +96,7 @@ def card(row: Row, breakdown: Breakdown) -> dict[str, Any]:
         "source": source_of(row),
         "time": _brief(breakdown.time_s),
         "whyNoTime": breakdown.why_no_time,
-        "phases": _brief({name: row[f"{name}_ms"] / 1000 for name in _PHASES if row.get(f"{name}_ms")}),
+        "phases": _brief({name: row[f"{name}_ms"] / 1000 for name in PHASES if row.get(f"{name}_ms")}),
         "memory": _brief(breakdown.memory_gib),
         "outcome": _outcome(row),
         "transfers": (row.get("communication_ms") or 0) / 1000
@@ -121,7 +121,7 @@ def _path_from(page: Path, table: Path) -> str:
 
 
 def _system_option(row: Row, system: System | None) -> list[str]:
-    """For a row that names no system. One that is no preset must lie beside the page, as a file of its name."""
+    """`--system` for a row that names none. A system that is no preset must lie beside the page, as NAME.yaml."""
     if row.get("system") or not system or is_cpu(system):
         return []
     return ["--system", system.name if (PRESETS / f"{system.name}.yaml").is_file() else f"{system.name}.yaml"]
@@ -130,7 +130,7 @@ def _system_option(row: Row, system: System | None) -> list[str]:
 def export_commands(
     rows: Sequence[Row], names: Sequence[str | None], found: Sequence[Breakdown], table: Path | None, page: Path
 ) -> list[str]:
-    """`names` are those that the table itself has. A row without one of its own is given by its number."""
+    """Each row's export command. `names` are the table's run names; a row without a unique one goes by its number."""
     path, counts = _path_from(page, table) if table else "runs.csv", Counter(names)
     commands = []
     for number, (row, name) in enumerate(zip(rows, names, strict=True), 1):

@@ -26,7 +26,7 @@ def scaling_curves(name: str, study: Study, rows: Sequence[Row]) -> Picture | No
     if not fitting:
         return None
     first = ("days_to_train", "days to train") if study.train_tokens else ("predicted_step_time_s", "step time (s)")
-    # A study that an earlier release stored has only the other MFU.
+    # A study that an earlier release stored has no causal MFU.
     is_causal = all("predicted_mfu_causal" in row for row in fitting)
     second = ("predicted_mfu_causal", "causal MFU (%)") if is_causal else ("predicted_mfu", "MFU, all attention (%)")
     figure, all_axes = panels(2)
@@ -49,7 +49,7 @@ def scaling_curves(name: str, study: Study, rows: Sequence[Row]) -> Picture | No
 
 
 def heat_maps(name: str, study: Study, rows: Sequence[Row]) -> Picture | None:
-    """Over the first two varied figures at the largest GPU count, or over the only one and the GPU count."""
+    """Step time over the first two varied figures at the largest GPU count, or over the only one and the GPU count."""
     varied = [field for field, values in study.vary.items() if len(values) > 1]
     if not varied:
         return None

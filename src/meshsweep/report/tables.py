@@ -13,7 +13,7 @@ class Table:
     columns: Sequence[str]
     is_numeric: Sequence[bool]
     cells: Sequence[Sequence[str]]
-    rows: Sequence[Row] = ()  # those that the cells came from
+    rows: Sequence[Row] = ()  # the rows that the cells came from
 
 
 def words(value: Any) -> str:
@@ -24,7 +24,7 @@ def words(value: Any) -> str:
 
 
 def table_of(rows: Sequence[Row], columns: Iterable[str]) -> Table:
-    """Without the columns that are empty throughout."""
+    """The rows as text, without the columns that are empty throughout."""
     samples = {name: next((row[name] for row in rows if row.get(name) not in (None, "")), None) for name in columns}
     kept = [name for name, sample in samples.items() if sample is not None]
     is_numeric = [type(samples[name]) in (int, float) for name in kept]

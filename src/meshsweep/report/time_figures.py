@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from matplotlib.ticker import FuncFormatter
 
 from meshsweep.report.canvas import COLOURS, Picture, finish, log_axis, look, panels, short
+from meshsweep.report.run_cards import PHASES
 from meshsweep.results.ranking import Contest
 from meshsweep.results.words import caveats, layout_words
 from meshsweep.spec.run import Row
@@ -13,7 +14,6 @@ from meshsweep.spec.tables.measurements import NETWORK_COLUMNS
 from meshsweep.table.frames import to_frame
 
 _MAX_BARS = 16
-_PHASES = ("forward", "backward", "optimizer")
 
 
 def step_breakdown(found: Sequence[Contest]) -> Picture | None:
@@ -23,7 +23,7 @@ def step_breakdown(found: Sequence[Contest]) -> Picture | None:
         return None
     figure, (axes,) = panels(height_in=1.2 + 0.32 * len(rows))
     left = [0.0] * len(rows)
-    for phase, colour in zip(_PHASES, COLOURS, strict=False):
+    for phase, colour in zip(PHASES, COLOURS, strict=False):
         times_ms = [row.get(f"{phase}_ms") or 0.0 for row in rows]
         axes.barh(range(len(rows)), times_ms, left=left, color=colour, label=phase)
         left = [start + time_ms for start, time_ms in zip(left, times_ms, strict=True)]

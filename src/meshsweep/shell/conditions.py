@@ -18,7 +18,7 @@ _AND, _OR = ("&&", "-a"), ("||", "-o")
 class Outcome(NamedTuple):
     holds: bool | None  # None where it is unknown
     why: Unknown = Unknown("it depends on what a command does")
-    # Whether it rests on nothing being given. A script that then gives up is taken to have been given something.
+    # Whether it assumes that a variable or an argument is unset. If the script then exits, the other way is taken.
     is_assumed: bool = False
 
     def negated(self) -> "Outcome":

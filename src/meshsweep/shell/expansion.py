@@ -66,7 +66,7 @@ class Expander:
         return Unknown(what, self.span_of(node.start_byte, node.end_byte))
 
     def value(self, node: Node) -> Traced:
-        """Without word splitting, as in an assignment."""
+        """The node's value without word splitting, as in an assignment."""
         return whole(self.parts(node))
 
     def words(self, node: Node) -> list[Traced]:
@@ -103,7 +103,7 @@ class Expander:
         return self.between(node, start, end, is_quoted)
 
     def between(self, node: Node, start: int, end: int, is_quoted: bool, escaped: str = '$`"\\\n') -> list[Part]:
-        """A stretch of a node. Within quotes, a backslash goes only before one of `escaped`."""
+        """Expands a stretch of a node. Within quotes, a backslash escapes only the characters in `escaped`."""
         parts: list[Part] = []
         for inner in self._nested(node, start, end):
             parts += self._plain(start, self._start_of(inner), is_quoted, escaped)

@@ -33,7 +33,7 @@ class Files:
 
 
 def locate(name: Traced, folder: Path) -> Path | None:
-    """What a job's file names, if it is there. A job is often started a few folders above its script."""
+    """The existing path that `name` refers to, or None. A job is often started a few folders above its script."""
     if name.unknown or not name.text or "\0" in name.text:
         return None
     path, home = Path(name.text), name.start.file.path.parent if name.start else folder

@@ -15,7 +15,7 @@ _PASSES = 10
 
 
 def _blanks_between_assignments(root: Node, text: bytes | bytearray) -> Iterator[int]:
-    """On the lines that have nothing else. The grammar takes those for the start of the next line's command."""
+    """Offsets of the blanks on lines of only assignments, which the grammar would join to the next line's command."""
     for command in QueryCursor(_WITH_ASSIGNMENTS).captures(root).get("command", []):
         blanks: list[int] = []
         for before, after in itertools.pairwise(command.children):

@@ -93,7 +93,7 @@ class _Interpreter(Statements):
         return SUCCESS if name in programs.QUIET else Outcome(None, why)
 
     def _built_in(self, name: str, rest: list[Traced]) -> Outcome | None:
-        """None for any other command."""
+        """Runs a built-in command that we follow. Returns None for any other command."""
         state = self.state
         if name == "eval":
             return self.run_text(Traced.joined(rest, " "))
@@ -146,7 +146,7 @@ class _Interpreter(Statements):
         return outcome
 
     def _script(self, name: Traced) -> tuple[str, Traced] | None:
-        """Its path and its text, unless it is running already, as a script that submits itself is."""
+        """The script's path and text. None if it is missing, or already running, as one that submits itself is."""
         path = locate(name, self.state.folder)
         if written := self.state.file(name):
             found = name.text, written

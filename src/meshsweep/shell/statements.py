@@ -70,6 +70,7 @@ class Statements:
         try:
             if node.is_error and not any(child.has_error for child in node.children):
                 self.doubts.append(self.expander.unknown_at(node, "this part of the script is not understood"))
+            # A method such as `_if_statement` handles the grammar's nodes of that type.
             handler: Callable[[Node], Outcome] | None = getattr(self, f"_{node.type}", None)
             return handler(node) if handler else self.run_all(node.named_children)
         finally:
@@ -82,7 +83,10 @@ class Statements:
         return outcome
 
     def branch(self, outcome: Outcome, if_true: Way, if_false: Way) -> Outcome:
-        """A way that exits before it starts a training is a guard, which the job is taken to pass."""
+        """Follows one way, or merges both if the outcome is unknown.
+
+        A way that exits before it starts a training is a guard, which the job is taken to pass.
+        """
         before, starts = self.state, self.starts
 
         def attempt(way: Way) -> tuple[State, Outcome] | None:
@@ -110,7 +114,7 @@ class Statements:
 
     @contextlib.contextmanager
     def catching(self, *words: str) -> Iterator[None]:
-        """Where a jump lands."""
+        """Catches the jumps named by `words`, and merges the states of branches that may have jumped."""
         count = len(self._jumped)
         try:
             yield
@@ -123,7 +127,7 @@ class Statements:
 
     @contextlib.contextmanager
     def apart(self, state: State) -> Iterator[None]:
-        """In a process of its own, of which only the files remain."""
+        """Runs the block as a child process with this state. Only the files that it writes outlast it."""
         outer, self.state = self.state, state
         with self.catching("exit", "return", "break", "continue"):
             yield

@@ -106,7 +106,7 @@ class Traced:
         return next((origin.spans[0] for origin in self.origins if origin.spans), None)
 
     def through(self, span: Span | None) -> "Traced":
-        """As a reference at `span` gives it."""
+        """The same text, with the reference at `span` added to each character's origin."""
         if not span:
             return self
         return Traced(self.text, tuple(Origin((*spans, span), unknown) for spans, unknown in self.origins))
@@ -119,7 +119,7 @@ class Traced:
 
 
 def hull(spans: Iterable[Span | None]) -> Span | None:
-    """The one span that they fill without a gap."""
+    """The one span that these spans fill without a gap, or None."""
     whole = None
     for span in spans:
         if not span or (whole and (span.file is not whole.file or not whole.start <= span.start <= whole.end)):

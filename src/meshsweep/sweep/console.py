@@ -54,7 +54,7 @@ class Console(logging.Handler):
 
     @staticmethod
     def take_over(internals: Internals, sweep: Sweep) -> "Console | None":
-        """None if a logger plugin of the user's writes to the terminal."""
+        """Replaces Snakemake's terminal handler. Returns None if a user's logger plugin writes there instead."""
         replaced = next((handler for handler in logger.handlers if handler.name == "DefaultStreamHandler"), None)
         if not replaced:
             return None
@@ -98,7 +98,7 @@ class Console(logging.Handler):
 
     def _follow(self, event: LogEvent, fields: dict[str, Any]) -> None:
         self._has_jobs = True
-        # It grows with each round.
+        # The DAG grows with each round.
         if self._is_drawn and self._internals.job_count != self._dag_size:
             self._dag_size = self._internals.job_count
             outputs = self._internals.outputs_to_make(TIMED_RULES)
@@ -124,7 +124,7 @@ class Console(logging.Handler):
 
     def _announce(self, task: Task, verdict: Verdict) -> None:
         line = self._watch.end(task, verdict).line()
-        # Snakemake's log knows a job only by its ticket otherwise.
+        # Without this line, Snakemake's log would name the job only by its ticket.
         logger.info(line)
         if not self._is_drawn:
             # The reader may have gone, or the disk be full.
@@ -156,7 +156,7 @@ class Console(logging.Handler):
                 self._terminal = None
 
     def sum_up(self) -> None:
-        """In place of the display, once the workflow has succeeded. A pipe has had a line for each job."""
+        """Replaces the live display with a summary, after a success. A pipe has already had a line for each job."""
         self.clear()
         if self._is_drawn and (overview := self._watch.overview()).jobs and not self._watch.is_reading:
             counts = [
@@ -166,7 +166,7 @@ class Console(logging.Handler):
             print(printable(f"{' '.join(counts)} {overview.cost_words()}. Results: {self._invocation.tree.root}"))
 
     def explain_failure(self) -> None:
-        """After a failed rule, Snakemake's own errors only say that one failed."""
+        """Prints the failures not yet reported. Snakemake's own errors are shown only if no rule failed."""
         for message in self._untold.values():
             say(message)
         for record in [] if self._attempts else self._errors:

@@ -63,7 +63,7 @@ BRIEF = _Brief()
 
 @contextlib.contextmanager
 def _one_message(is_module: bool) -> Iterator[None]:
-    """Snakemake would show a traceback for any exception, and turn its exit code into 1."""
+    """Ends the process on bad input with one line and exit code 2. Snakemake would show a traceback and exit 1."""
     try:
         yield
     except (InputError, OSError) as error:
@@ -121,7 +121,7 @@ def open_sweep(workflow: Any, config: Mapping[str, Any]) -> tuple[Sweep, Targets
         with loaded.blamed():
             sweep, targets = Sweep(invocation), Targets(invocation)
         if options.is_module:
-            # Its `onstart` never runs.
+            # A module's `onstart`, which would check this, never runs.
             invocation.ownership.check_all(bool(sweep.pending))
     _pack_earlier_figures(sweep.tree, sweep.config)
     if BRIEF.is_wanted and not options.is_module:

@@ -1,4 +1,4 @@
-"""Every use of a name of Snakemake's that is not public. They are checked, since assigning to a lost one would pass."""
+"""Every use of Snakemake's private names. Each is checked to exist, since assigning to a removed one would not fail."""
 
 import heapq
 import operator
@@ -56,7 +56,7 @@ class Internals:
         return dict(self._workflow.resource_settings.resources)
 
     def default_resource(self, name: str) -> Any:
-        """As it was typed."""
+        """The value in --default-resources, as it was typed."""
         default = dict(self._workflow.resource_settings.default_resources or {}).get(name)
         return getattr(default, "raw", default)
 
@@ -113,7 +113,7 @@ def runs_jobs(workflow: Any) -> bool:
 
 
 def is_only_described(workflow: Any) -> bool:
-    """As by --dag, --rulegraph or --report. A dry run has an executor too."""
+    """Whether Snakemake only describes the workflow, as for --dag, --rulegraph or --report, but not a dry run."""
     return workflow.executor_plugin is None
 
 

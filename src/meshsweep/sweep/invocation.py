@@ -53,7 +53,7 @@ class Invocation:
         self._has_started = False
 
     def unfinished(self, tasks: Iterable[Task]) -> list[Task]:
-        """With the trials that they wait for. Reads their folders, and writes nothing."""
+        """The tasks that must still run, after the trials that they wait for. Reads folders, and writes nothing."""
         tasks = list(tasks)
         for task in (*(task.trial for task in tasks if task.trial), *tasks):
             self.supervisor.expect(task)
@@ -86,7 +86,7 @@ class Invocation:
         write_atomic(self.tree.config, self.config.to_yaml())
 
     def refresh_stored_config(self) -> None:
-        """The rules' scripts read it. As their parameter, its commands would appear in `snakemake --report`."""
+        """Updates sweep.yaml for the rules' scripts. As a parameter, the config would show in `snakemake --report`."""
         with contextlib.suppress(InputError):
             if plan_digest(self.tree.read_config(), None) == plan_digest(self.config, None):
                 return
@@ -103,7 +103,7 @@ class Invocation:
                 say(f"wrote the configs of {count:,} of {len(tasks):,} jobs")
 
     def skip(self, task: Task, reason: str) -> None:
-        """For a job that is staged."""
+        """Gives a staged job that was never submitted the final verdict `skipped`."""
         attempt = read_attempt(task.folder)
         if attempt and not attempt.token:
             write_attempt(task.folder, replace(attempt, verdict=Verdict("skipped", evidence=reason), is_final=True))

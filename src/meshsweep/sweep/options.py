@@ -47,7 +47,7 @@ class SnakemakeOptions:
 
     @property
     def scheduler(self) -> str:
-        """A profile names it among its resources, since the executor is not known while the Snakefile is read."""
+        """A profile names the scheduler in its resources, since the executor is unknown while the Snakefile is read."""
         return str(self._internals.default_resource("scheduler") or self._scheduler_in_resources or "local")
 
     def cluster_for(self, rule: str, configured: Cluster) -> Cluster:
@@ -62,7 +62,7 @@ class SnakemakeOptions:
         return configured.model_copy(update={key: getattr(checked, key) for key in given})
 
     def with_limits(self, cluster: Cluster) -> Cluster:
-        """With --retries and --jobs."""
+        """The cluster's settings with Snakemake's --retries and --jobs applied."""
         limits = {"max_jobs": min(cluster.max_jobs, self._internals.max_jobs or cluster.max_jobs)}
         retries = self._internals.retries
         # Snakemake gives 0 for no --retries at all. Our profiles set it.
@@ -73,7 +73,7 @@ class SnakemakeOptions:
         return cluster.model_copy(update=limits)
 
     def is_forced(self, task: Task) -> bool:
-        """By --forcerun or --force with its rule or its verdict. --forceall repeats no measurement."""
+        """Whether --forcerun or --force names the task's rule or verdict. --forceall repeats no measurement."""
         forced, verdict = self._internals.forced, (task.folder / VERDICT_FILE).absolute()
         return self._internals.rule_names[rule_of(task)] in forced or any(
             Path(name).absolute() == verdict for name in forced

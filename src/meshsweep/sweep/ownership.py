@@ -59,7 +59,7 @@ class Ownership:
         self._claimed: set[Path] = set()
 
     def check_all(self, has_jobs: bool, has_health: bool = False) -> None:
-        """Before a workflow does anything. With no jobs to do, `claim` is soon enough for the summaries."""
+        """Checks the files before a workflow starts. With no jobs to do, the summaries are left to `claim`."""
         tree = self._tree
         # These are rewritten or added to as the sweep goes on, and rebuilt when they are damaged.
         records = [tree.plan, tree.config, tree.node_faults, *(tree.root / f"logs/{rule}.log" for rule in _RULE_LOGS)]
@@ -77,13 +77,13 @@ class Ownership:
                 raise _not_ours(path)
 
     def claim(self, paths: Iterable[Path]) -> None:
-        """Just before they are replaced. The files of jobs and of the workflow itself are passed over."""
+        """Checks files just before they are replaced, and drops their hashes. Jobs' and private files are skipped."""
         outside_jobs = (path for path in paths if not (path.parent / "attempt.json").exists())
         wanted = [path for path in outside_jobs if not path.is_relative_to(self._tree.private)]
         self.check(wanted)
         for path in wanted:
             if path.exists() and not self._note_of(path).exists():
-                # Only its form says that it is ours, and an edit would not change that.
+                # Without a hash we cannot tell whether the user edited it, so a copy is kept.
                 write_atomic(
                     self._notes.with_name("replaced") / path.relative_to(self._tree.summaries), path.read_bytes()
                 )

@@ -19,7 +19,7 @@ def follow_scheduler(workflow: Any, invocation: Invocation, most_handed_over: in
         invocation.hold_if_leaving()
 
     def claim(outputs: list[Path]) -> None:
-        """Snakemake is about to delete them, and the user may have put a file there since the workflow began."""
+        """Snakemake is about to delete these, and the user may have put a file there since the workflow began."""
         try:
             invocation.ownership.claim(path for path in outputs if path.is_relative_to(invocation.tree.root))
         except InputError as error:

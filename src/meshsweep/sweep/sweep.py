@@ -90,7 +90,7 @@ class Sweep:
         return chosen
 
     def _in_place_of(self, run: Run, is_checking: bool) -> Row:
-        """An imported result, or the objection of a dry run. A measurement of our own is better than either."""
+        """The row that spares a run its job: an imported result, or a dry run's objection. Empty if it has finished."""
         found = self._earlier.result_of(run)
         wants_check = is_checking and self.config.experiments[run.experiment].dry_run is True
         if not (found or wants_check) or not self.invocation.unfinished([self._task(run)]):
@@ -142,7 +142,7 @@ class Sweep:
         return [] if self.invocation.unfinished(tasks) else rounds
 
     def _measured_outside_limit(self) -> dict[Run, Row]:
-        """Slices that are run one after another add up to one summary."""
+        """The finished runs outside `limit`, so that slices which are run one after another add up to one summary."""
         measured = [run for run in self.candidates.outside_limit if read_attempt(self.tree.root / run.folder)]
         unfinished = {task.folder for task in self.invocation.unfinished(map(self._task, measured))}
         return {run: {} for run in measured if self._task(run).folder not in unfinished}
@@ -153,7 +153,7 @@ class Sweep:
         return {}
 
     def _measured_before(self) -> list[Run]:
-        """Only `all_axes` needs them. A fallback follows from its origin again."""
+        """The imported and the attempted runs, which only `all_axes` needs. Fallbacks are left out, and replanned."""
         if not any(experiment.all_axes for experiment in self.config.experiments.values()):
             return []
         own = (run for run, row in self._stored_plan().items() if not row.get("fallback_of"))
@@ -225,7 +225,7 @@ class Sweep:
         return [*map(self.round_file, range(number)), *results]
 
     def inputs_of(self, folder: Path) -> list[Any]:
-        """For the rule of a run or a bench."""
+        """The input files of the rule of a run or a bench."""
         if not self.invocation.supervisor.expects(folder):
             self._expect_unplanned(folder)
         size = folder.parent.name.removesuffix("_GPUS")

@@ -3,7 +3,6 @@
 import functools
 import shlex
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,18 +27,18 @@ class Work:
 
     tasks: list[Task]
     settings: object  # whatever else the outputs depend on
-    collect: Callable[[], str]
 
 
 class Target:
     """Some jobs, and the file that is made from them.
 
-    Its stamp lists the jobs to do. It has a new name whenever there are any, or the settings have changed.
+    Its stamp is a file that lists the jobs to do. The file gets a new name whenever there are any, or the settings
+    have changed, which makes Snakemake run the target's rules.
     """
 
     def __init__(self, invocation: Invocation, kind: str, name: str, work: Work) -> None:
         self._invocation = invocation
-        self.collect, self.settings = work.collect, work.settings
+        self.settings = work.settings
         self.verdicts = [task.folder / VERDICT_FILE for task in work.tasks]
         self.pending = {task.folder: task for task in invocation.unfinished(work.tasks)}
         self._digest = digest([meshsweep.__version__, work.settings, [task.job.key for task in work.tasks]], 16)
@@ -58,7 +57,7 @@ class Target:
 
 
 def _layer_costs(invocation: Invocation, name: str) -> Work:
-    from meshsweep.costs.jobs import layer_tasks, write_cost_model
+    from meshsweep.costs.jobs import layer_tasks
 
     folder = invocation.tree.layer_costs(name)
     tasks = layer_tasks(invocation.config, invocation.tasks, name, folder)
@@ -66,16 +65,12 @@ def _layer_costs(invocation: Invocation, name: str) -> Work:
         # A grid's rows lie under a hash of the environment too.
         pairs = zip(tasks, layer_tasks(invocation.config, former, name, folder), strict=True)
         tasks = [replace(task, former_key=earlier.job.key) for task, earlier in pairs]
-    return Work(
-        tasks,
-        invocation.config.layer_costs[name].model.name,
-        functools.partial(write_cost_model, invocation.config, name, tasks, folder),
-    )
+    return Work(tasks, invocation.config.layer_costs[name].model.name)
 
 
 def _study(invocation: Invocation, name: str) -> Work:
     from meshsweep.predict.machine import is_cpu, require_figures
-    from meshsweep.studies.jobs import PART_FILE, join_parts, parts_of
+    from meshsweep.studies.jobs import PART_FILE, parts_of
 
     study, folder = invocation.config.studies[name], invocation.tree.study(name)
     study = study.model_copy(update={"system": study.system or invocation.config.system})
@@ -102,26 +97,17 @@ def _study(invocation: Invocation, name: str) -> Work:
             f"exec {shlex.quote(sys.executable)} -m meshsweep.studies.jobs .", "rank", "searched", {PART_FILE: text}
         )
         tasks.append(Task(folder / part, job, _STUDY_PART_S, functools.partial(replace, program)))
-
-    def collect() -> str:
-        return f"{join_parts(study, [task.folder for task in tasks], folder)} points"
-
-    return Work(tasks, None, collect)
+    return Work(tasks, None)
 
 
 def _health(invocation: Invocation, name: str) -> Work:
-    from meshsweep.health.findings import write_findings
     from meshsweep.health.jobs import health_tasks, nodes_to_check
 
     setting, folder = invocation.setting, invocation.tree.health
     nodes = nodes_to_check(setting)
     down, tolerance = setting.backend.broken_nodes(nodes), setting.config.health.tolerance
     tasks = health_tasks(setting, invocation.tasks, [node for node in nodes if node not in down], folder)
-    return Work(
-        tasks,
-        {"nodes": [task.nodes for task in tasks], "down": down, "tolerance": tolerance},
-        functools.partial(write_findings, tasks, down, tolerance, folder),
-    )
+    return Work(tasks, {"nodes": [task.nodes for task in tasks], "down": down, "tolerance": tolerance})
 
 
 class Targets:

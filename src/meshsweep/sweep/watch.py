@@ -48,7 +48,7 @@ class Watch:
         return JobState(str(task.folder.relative_to(self._tree.root)), gpus, task.estimate_s)
 
     def plan(self, folders: Iterable[Path]) -> None:
-        """`folders` are those of the jobs in Snakemake's DAG. With any run come the sweep's finished jobs."""
+        """Adds the jobs of Snakemake's DAG by folder. If any is a training, the sweep's finished jobs are added too."""
         tasks = [self._supervisor.task_of(folder) for folder in folders]
         with self._lock:
             self._since = self._since or time.time()
