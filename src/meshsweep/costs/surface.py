@@ -27,7 +27,7 @@ def _terms(batch: Values, seq: Values, decoded: Values) -> list[Values]:
 
 
 class Surface:
-    """The physical form carries the curvature, and a table of what it misses makes it exact at the measured points."""
+    """A fitted polynomial in the sizes, times an interpolated ratio that makes it exact at the measured points."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self._axes = [np.unique([row[size] for row in rows]).astype(float) for size in SIZES]

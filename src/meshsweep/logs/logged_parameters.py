@@ -55,7 +55,7 @@ def _logged(text: str, shape: Shape, row: Row) -> tuple[float, float] | None:
 
 
 def parameter_doubt(path: Path, row: Row) -> str:
-    """Empty where they agree, and where the row has no shape or the log no count."""
+    """A doubt if the log's parameter count contradicts the row's shape. Empty if either is missing."""
     shape = shape_if_described(row)
     if not shape or not (logged := _logged(_last_run(path), shape, row)):
         return ""

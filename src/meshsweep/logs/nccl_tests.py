@@ -28,7 +28,7 @@ _NAME = re.compile(
 _NAME_IN_PATH = re.compile(r"all[-_]?reduce|all[-_]?gather|reduce[-_]?scatter|all[-_]?to[-_]?all|broadcast|sendrecv")
 _OURS = {name.replace("_", ""): name for name in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")}
 _TOLD_APART = (*_OURS.values(), "broadcast", "sendrecv")
-# These count the elements of one rank's share, and the others those of the whole message.
+# For these collectives, the column `count` has the elements of one rank's share, not of the whole message.
 _COUNT_A_SHARE = ("all_gather", "reduce_scatter", "all_to_all")
 _ELEMENT_BYTES = {
     **dict.fromkeys(("int8", "uint8", "f8e4m3", "f8e5m2"), 1),
@@ -64,8 +64,8 @@ class _Test:
         self.root = number(words.pop(0)) if has_root else None
         time_us, algbw_gbs, busbw_gbs, wrong = ([number(word) for word in words[:4]] + [None])[:4]
         if len(words) >= 4 and None not in (time_us, algbw_gbs, busbw_gbs):
-            # Only the tests that send to each peer apart cannot check their result in place.
             is_count = wrong is not None and math.isfinite(wrong) and (self.counts_wrong or words[3].isdigit())
+            # Only all_to_all and sendrecv cannot check their result in place.
             self.checks_in_place = words[-1] != "N/A" if is_count and len(words) == 8 else None
             self.reduces |= match["operation"] not in (None, "none")
             if element_bytes := _ELEMENT_BYTES.get(match["type"], 0) * int(match["count"]):

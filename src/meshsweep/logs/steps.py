@@ -118,7 +118,7 @@ def _best_of(trainer_rows: list[Row], library_rows: list[Row]) -> list[Row]:
 
 
 def read_steps(path: Path) -> Iterator[Row]:
-    """`run` counts the runs within the file."""
+    """A row for each step in the log. Its column `run` numbers the runs within the file."""
     steps, field_count, dialects = _Steps(), 0, list(DIALECTS)
     listings, fallback, dictionaries = _Listings(steps), _Steps(), trainer_log.TrainerLines()
     fallback_rows: list[Row] = []

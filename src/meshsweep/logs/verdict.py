@@ -35,7 +35,7 @@ def _signature(line: str) -> Signature | None:
 
 @functools.lru_cache(maxsize=4096)
 def _is_dull(line_of_ones: bytes) -> bool:
-    """Most lines with a keyword say nothing, and come again and again with other numbers."""
+    """Whether a line shows no ending. Its digits are all 1, so that lines differing in numbers share the cache."""
     line = line_at(line_of_ones, 0).rstrip()
     return not (FINISHED.search(line) or PART_FINISHED.search(line) or _signature(line))
 
@@ -78,7 +78,7 @@ class _Judge:
 
 
 def _is_a_killed_rank(finding: Finding) -> bool:
-    """Not by srun's word, since srun itself kills the other tasks when one fails."""
+    """Whether a launcher reports a killed rank. srun does not count: it kills the other tasks when one fails."""
     is_killed = finding.weight == Weight.AFTERMATH and finding.verdict.cause == "host_oom"
     return is_killed and "srun: " not in finding.verdict.evidence
 

@@ -44,7 +44,7 @@ def _with_models(fit: TimeFit, runs: int) -> System:
 
 
 def _folds(evidence: Evidence) -> tuple[Values, bool]:
-    """By model where there are enough of them, and whether that is so."""
+    """Each run's fold, and whether whole models are held out. That takes enough runs of other models."""
     models: dict[object, int] = {}
     folds = np.array([models.setdefault(run.shape, len(models)) for run, _ in evidence.times_s]) % _FOLDS
     is_by_model = len(folds) - np.bincount(folds).max() >= RUNS_FOR_AN_ERROR - 1
@@ -55,7 +55,7 @@ def _folds(evidence: Evidence) -> tuple[Values, bool]:
 
 
 def _held_out(system: System, evidence: Evidence, folds: Values) -> Values:
-    """Rows of errors, of errors after a correction, and of doubts."""
+    """Three rows, with a column a held-out run: its log error, that error after a correction, and its doubt."""
     found = []
     for fold in np.unique(folds):
         seen = [pair for pair, run_fold in zip(evidence.times_s, folds, strict=True) if run_fold != fold]
@@ -68,7 +68,7 @@ def _held_out(system: System, evidence: Evidence, folds: Values) -> Values:
 
 
 def check_scale(system: System, evidence: Evidence) -> None:
-    """No tuning explains times in another unit, or from quite another machine."""
+    """Refuses step times too far off for any tuning to explain, such as those in another unit."""
     if evidence.times_s and not missing_for_time(system, evidence.times_s[0][0].dtype):
         ratio = float(np.exp(np.median(_errors(system, evidence.times_s)[1])))
         if not _PLAUSIBLE_RATIOS[0] < ratio < _PLAUSIBLE_RATIOS[1]:
@@ -107,7 +107,7 @@ def calibrate(system: System, evidence: Evidence) -> System:
 
 
 def roughly_fitted(system: System, evidence: Evidence) -> System:
-    """Quickly, and so without an error on held-out runs."""
+    """A quick fit, which skips the held-out runs and so has no error estimate and no correction."""
     return _with_models(fit_system(system, evidence, by_model=True).time, len(evidence.times_s))
 
 

@@ -16,7 +16,7 @@ _REACH = np.array([0.8, 0.8, 0.8, 3.0, 3.0])
 _RIDGE = 0.5
 _LARGEST_LOG = 0.3
 
-# The five sizes, and a weight.
+# A row for each anchor: the five sizes of `sizes_of`, and a weight.
 Anchors = Sequence[Any]
 
 
@@ -53,7 +53,7 @@ def _scaled(sizes: Values) -> Values:
 
 
 def log_factor(anchors: Anchors, runs: Runs) -> Values:
-    """It fades to nothing away from what was measured."""
+    """The logarithm of each run's correction, which fades to 0 away from the measured sizes."""
     table = np.array(anchors, float)
     return np.clip(
         likeness(_scaled(sizes_of(runs)), _scaled(table[:, :-1])) @ table[:, -1], -_LARGEST_LOG, _LARGEST_LOG

@@ -24,7 +24,7 @@ class Evidence:
     out_of_memory: Sequence[Run] = ()
     network: Sequence[Row] = ()
     peaks: Sequence[MeasuredPeak] = ()
-    untimed: Sequence[Run] = ()  # that fitted, as a trial or without a usable time
+    untimed: Sequence[Run] = ()  # runs that fit in memory, in a trial or without a usable time
     trial_times_s: Sequence[tuple[Run, float]] = ()  # of one rank, without transfers
 
     @property

@@ -9,7 +9,7 @@ from meshsweep.spec.models.operations import ExpertExchange, Values
 
 
 def unevenness(runs: Runs) -> Values:
-    """From 0 to 1. The loads of the experts on one rank even out, so that of the busiest grows with the ranks."""
+    """How uneven the ranks' loads are, from 0 to 1. It grows with ep, since the experts of one rank even out."""
     return runs.is_natural * (1 - 1 / runs.ep)
 
 

@@ -18,7 +18,8 @@ from meshsweep.spec.run import BUILT_IN_TRAINER, Run
 from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.tuning import Tuning
 
-# Shares of an unknown trainer's leeway. A known one's config can still change its habits; ours has no such config.
+# The share of a habit's leeway that a known trainer and the built-in one get; an unknown trainer gets all of it.
+# A known trainer's config can still change its habits, and the built-in one has no such config.
 _KNOWN_LEEWAY, _NATIVE_LEEWAY = 0.5, 0.15
 _NUDGE = 1e-3
 # Arrays of this length stay in the processor's cache.
@@ -92,7 +93,7 @@ class Adjustable:
         return replace(self, figures=[self.figures[i] for i in kept], applies=[self.applies[i] for i in kept])
 
     def evaluate(self, model: Model, points: Values) -> Values:
-        """A row for each row of steps."""
+        """The model's values as [points, runs]. A point has a step for each figure."""
         count, found = len(self.runs), []
         at_once = max(1, CHUNK // count)
         # The points get an axis of their own, so what no moved figure touches is worked out once for all of them.

@@ -39,7 +39,7 @@ class LayerTimes(OperationTimes):
         return forward - share * np.minimum(forward, matmul[0]), backward - share * np.minimum(backward, matmul[1])
 
     def _exposed_dispatch_s(self, pairs: Mapping[str, Pair]) -> Values:
-        """What shows of the experts' transfers, in each pass."""
+        """The time of the experts' transfers that no compute hides, in each pass."""
         runs, sending_s = self._runs, pairs["expert_parallel"][0]
         hidden_s = runs.habits.overlaps_dispatch * np.minimum(sending_s, sum(pairs["experts"]) / 2)
         if not is_present(is_overlapped := runs.or_unsaid(runs.is_ep_overlapped)):
@@ -101,7 +101,8 @@ class LayerTimes(OperationTimes):
         for term, pair in (entry for own in times for entry in own.items()):
             pairs[term] = (pairs[term][0] + pair[0], pairs[term][1] + pair[1]) if term in pairs else pair
         # A layer with only experts has neither of these.
-        sent, _ = pairs.setdefault("tensor_parallel", (0.0, 0.0)), pairs.setdefault("matmul", (0.0, 0.0))
+        sent = pairs.setdefault("tensor_parallel", (0.0, 0.0))
+        pairs.setdefault("matmul", (0.0, 0.0))
         if runs.is_summa:
             pairs["tensor_parallel"] = self._summa_s(operations, pairs["matmul"])
         else:

@@ -40,7 +40,7 @@ class Pipeline(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def kinds_of(shape: Shape) -> dict[str, Block]:
-    """By a name that blocks share if they differ only in their sizes, so that they can be stacked into arrays."""
+    """The model's distinct blocks by name. Blocks of models that differ only in size share a name, and so stack."""
     kinds: dict[str, Block] = {}
     for block in (*block_counts(shape), *mtp_blocks(shape)[:1]):
         parts = (f"{type(part).__name__}({' '.join(part.projections())})" for part in block.parts)
@@ -91,7 +91,7 @@ def _field_names(kind: Any) -> list[str]:
 
 
 def stacked(records: Sequence[Any], index: Values) -> Any:
-    """Records of one form as one, with an array where they differ. `index` has each run's record."""
+    """Merges records of one type into one, with an array where they differ. `index` has each run's record."""
     first = records[0]
     if dataclasses.is_dataclass(first):
         return _remade(first, {name: stacked([vars(each)[name] for each in records], index) for name in vars(first)})

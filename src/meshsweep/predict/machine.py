@@ -80,7 +80,7 @@ class Machine:
     host_capacity_bytes: Any = float("nan")
 
     def __getitem__(self, chosen: Any) -> "Machine":
-        """For some of the runs, where its figures are arrays."""
+        """The machine with each of its arrays cut down to the chosen runs."""
 
         def parts(record: Any) -> dict[str, Any]:
             return {
@@ -114,7 +114,7 @@ class Machine:
 
 
 def _is_rehearsal(system: System) -> bool:
-    """A GPU's figures say nothing about the CPU ranks that rehearse its sweep."""
+    """Whether CPU ranks stand in for a GPU, whose figures then say nothing about them."""
     return system.device == "cpu" and bool(system.gpu_model)
 
 
@@ -144,7 +144,7 @@ def missing_for_time(system: System, dtype: Precision) -> str:
 
 
 def require_figures(system: System, dtype: Dtype | None = None) -> None:
-    """For a GPU. Without figures, CPU ranks still get their memory predicted."""
+    """Refuses a GPU system that lacks a figure. CPU ranks need none, and still get their memory predicted."""
     dtypes: list[Dtype] = [dtype] if dtype else [name for name in DTYPE_BYTES if name in system.peak_tflops] or ["bf16"]
     missing = missing_for_time(system, dtypes[0]) or (
         "" if system.memory_gib or system.calibration.runs else "memory_gib"

@@ -29,9 +29,11 @@ KINDS = {
     "buffers": "the pipeline's, and the step's batch",
 }
 
+_SHORT_LIVED = ("activations", "logits", "gathered", "temporaries")
+
 
 class Peak(NamedTuple):
-    """Short-lived bytes at one point of the backward pass. The first four names are those of `KINDS`."""
+    """Short-lived bytes at one point of the backward pass. All but `due` are among the `KINDS`."""
 
     activations: Values
     logits: Values
@@ -39,8 +41,9 @@ class Peak(NamedTuple):
     temporaries: Values
     due: Values  # the share of the step's gradients that does not exist yet
 
-
-_SHORT_LIVED = Peak._fields[:4]
+    def added_bytes(self, gradient_bytes: Values) -> Values:
+        """What this moment adds to the lasting bytes, which count all of `gradient_bytes` as present."""
+        return sum(getattr(self, kind) for kind in _SHORT_LIVED) - self.due * gradient_bytes
 
 
 def _in_flight(runs: Runs) -> Values:
@@ -123,7 +126,7 @@ def _layers(runs: Runs, machine: Machine) -> _Layers:
         last_index = np.where(is_later, layers.last_index, last_index)
     offloaded: Values = 0.0
     if is_present(runs.offloads_activations):
-        # One layer's stay for its backward pass, and those of the next if they move meanwhile.
+        # One layer's activations stay on the GPU for its backward pass, and the next layer's if they move meanwhile.
         staying = (1 + runs.habits.overlaps_offload) / np.maximum(runs.rank_layers, 1)
         offloaded = runs.offloads_activations * kept * np.maximum(1 - staying, 0)
     return _Layers(kept - offloaded, deferred, working, parameters, offloaded)
@@ -270,10 +273,10 @@ def _moments(runs: Runs, machine: Machine) -> list[Peak]:
 
 
 def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
-    """By kind, at the worst moment of the worst rank."""
+    """The allocated bytes of each of the `KINDS`, at the worst moment of the worst rank."""
     lasting = _state_bytes(runs, machine) | {"buffers": _buffer_bytes(runs)}
     moments = _moments(runs, machine)
-    sums = (sum(peak[:4]) - peak.due * lasting["gradients"] for peak in moments)
+    sums = (peak.added_bytes(lasting["gradients"]) for peak in moments)
     *totals, held = np.broadcast_arrays(*sums, sum(lasting.values()))
     rank = (held + functools.reduce(np.maximum, totals)).argmax(0)
     worst = (rank, *np.indices(rank.shape, sparse=True))
@@ -291,7 +294,7 @@ def peak_bytes(runs: Runs, machine: Machine) -> dict[str, Values]:
 def bytes_by_rank(runs: Runs, machine: Machine) -> tuple[Values, Values, Values]:
     """What each rank holds throughout, what it keeps for each pass in flight, and its peak."""
     lasting = _state_bytes(runs, machine) | {"buffers": _buffer_bytes(runs)}
-    sums = (sum(peak[:4]) - peak.due * lasting["gradients"] for peak in _moments(runs, machine))
+    sums = (peak.added_bytes(lasting["gradients"]) for peak in _moments(runs, machine))
     held, scale = sum(lasting.values()), runs.habits.memory_scale
     peak = held + functools.reduce(np.maximum, sums)
     return np.minimum(held, peak) * scale, _layers(runs, machine).kept / runs.virtual * scale, peak * scale
@@ -307,7 +310,7 @@ def host_bytes(runs: Runs, machine: Machine) -> Values:
 
 
 def used_bytes(peak: dict[str, Values], machine: Machine, runs: Runs | None = None) -> Values:
-    """With the device's own overhead, which decides whether a run fits."""
+    """The tensors' bytes plus fragmentation and the device's own overhead. This decides whether a run fits."""
     fragmenting = sum(peak[kind] for kind in _SHORT_LIVED)
     if runs is not None:
         # A pipeline's micro-batches take over each other's blocks, so only one of them fragments.
@@ -317,7 +320,7 @@ def used_bytes(peak: dict[str, Values], machine: Machine, runs: Runs | None = No
 
 
 def fit_chance(log_fullness: Values, doubt: Values) -> Values:
-    """Student's t with heavy tails, since the model is now and then far off."""
+    """The chance that a run fits. It follows Student's t, since the model is now and then far off."""
     return scipy.special.stdtr(_DEGREES_OF_FREEDOM, -log_fullness / doubt)
 
 

@@ -85,7 +85,7 @@ def _fullness(runs: Runs, machine: Machine) -> Values:
 class MemoryFit:
     system: System
     figures: Sequence[Figure] = ()
-    covariance: Values = None  # of their steps
+    covariance: Values = None  # of the figures' steps
     noise: float = _NOISES[1]
     score: float = 0.0
 
@@ -143,7 +143,7 @@ def _real_values(figures: Sequence[Figure], steps: Values, covariance: Values) -
 
 
 def _admitting(system: System, completed: Sequence[Run]) -> System:
-    """With as much less overhead, and then smaller tensors, as it takes for every completed run to fit."""
+    """The system with its overheads, and then its tensors, scaled down until every completed run fits."""
     arrays, machine = as_arrays(completed, system), machine_for(system, completed)
     peak = peak_bytes(arrays, machine)
     tensors: Values = sum(peak.values())

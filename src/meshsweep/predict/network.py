@@ -15,7 +15,7 @@ _SHARED_PCIE = 0.6
 
 @dataclass(frozen=True)
 class Group:
-    """Its costs are those of a ring's one pass, such as an all-gather. An all-reduce is two."""
+    """A process group's costs for one pass round a ring, such as an all-gather. An all-reduce is two passes."""
 
     latency_s: Values
     tree_latency_s: Values  # NCCL turns to trees where a large group's ring would be slow to start
@@ -35,7 +35,7 @@ def _usable_share(machine: Machine, near: Values) -> Values:
 
 
 def group(machine: Machine, size: Values, near: Values, keeps_pace: bool = False) -> Group:
-    """`near` of its ranks share a fast domain. Their network cards all carry the ring out of that domain.
+    """A group of `size` ranks, of which `near` share a fast domain and all carry the ring out of it.
 
     A ring moves at the pace of its slowest hop, in ever smaller pieces. Other transfers keep their pace however many
     nodes they span, such as NCCL's trees, which it has only for all-reduce.
@@ -58,7 +58,7 @@ def group(machine: Machine, size: Values, near: Values, keeps_pace: bool = False
 
 
 def hop_seconds_per_byte(machine: Machine, size: Values, near: Values) -> Values:
-    """From one rank of a group to the next. In a mesh that is a single link, however many the group has."""
+    """The cost of sending from one rank of a group to the next. In a mesh, that uses a single link."""
     alone = 1 / (machine.fast_bandwidth * machine.tuning.fast_link_efficiency / machine.fast_links)
     return np.maximum(group(machine, size, near).link_seconds_per_byte, (near > 1) * alone)
 
@@ -77,7 +77,7 @@ def exposed(machine: Machine, transfer_s: Values, cover_s: Values) -> Values:
 
 
 def near_ranks(runs: Runs, machine: Machine) -> dict[str, Values]:
-    """Trainers put tp innermost, then cp, dp and pp."""
+    """How many ranks of each axis share a fast domain. Trainers put tp innermost, then cp, dp and pp."""
     if runs.fast is not None:
         return runs.fast
     near, room = {}, machine.fast_domain

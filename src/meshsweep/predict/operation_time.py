@@ -88,7 +88,7 @@ class OperationTimes:
 
     @functools.cached_property
     def _cast_s(self) -> Values:
-        """To cast one element to FP8, in one pass. Transformer Engine fuses its casts."""
+        """The time to cast one element to FP8, in one pass. Transformer Engine fuses its casts."""
         is_fused = np.maximum(self._runs.is_compiled, self._runs.habits.fp8_activations)
         return self._runs.habits.fp8_cast_bytes * np.where(is_fused, 1, _EAGER_CASTS) * self.seconds_per_byte / 2
 
@@ -128,7 +128,7 @@ class OperationTimes:
             cast_s = is_fp8 * (rows * (matmul.inputs + outputs) + weights) * self._cast_s
             casts = {"elementwise": (cast_s, cast_s)}
         if is_present(runs.frozen_bytes):
-            cast_s = self._thawing_s(matmul, rows) + casts.get("elementwise", (0.0,))[0]
+            cast_s = self._dequantizing_s(matmul, rows) + casts.get("elementwise", (0.0,))[0]
             casts = {"elementwise": (cast_s, cast_s)}
         if not matmul.is_router:
             speedup = speedup / self._misalignment(matmul.inputs, outputs)
@@ -138,8 +138,8 @@ class OperationTimes:
             backward_s = matmul.is_trained * forward_s
         return {term: (forward_s, backward_s)} | casts
 
-    def _thawing_s(self, matmul: Matmul, rows: Values) -> Values:
-        """Each pass turns frozen weights of another size into the model's dtype."""
+    def _dequantizing_s(self, matmul: Matmul, rows: Values) -> Values:
+        """The time to convert frozen weights, such as quantized ones, to the model's dtype in each pass."""
         runs, size = self._runs, self._runs.frozen_bytes
         weights = runs.local_weights(matmul.weights) * (size + runs.dtype_bytes)
         activations = (size == 1) * _INT8_PASSES * rows * (matmul.inputs + matmul.outputs) * runs.dtype_bytes
@@ -183,7 +183,7 @@ class OperationTimes:
         )
 
     def _scan(self, scan: Scan) -> dict[str, Pair]:
-        """Its products are small, and its kernels do little else while they move data."""
+        """A scan's multiplies are small, and do not overlap with its passes over memory, so the two times add up."""
         rate = self._machine.peak_flops * self._tuning.attention_efficiency * _SCAN_SHARE
         forward_s = scan.executed / rate + scan.moved * self._seconds_per_element
         found = {"attention": (forward_s, _FLASH_BACKWARD * scan.has_backward * forward_s)}
@@ -200,7 +200,7 @@ class OperationTimes:
         near = np.minimum(self._near_cp, runs.ulysses)
         ulysses = group(self._machine, runs.ulysses, near)
         share = (runs.ulysses - 1) / runs.ulysses
-        exchange_s = 2 * ulysses.latency_s + 2 * (query + key) * width_bytes * share * ulysses.link_seconds_per_byte
+        ulysses_s = 2 * ulysses.latency_s + 2 * (query + key) * width_bytes * share * ulysses.link_seconds_per_byte
         ring = runs.cp / runs.ulysses
         # Under a window nothing goes round: each of a rank's two pieces fetches the keys that it reaches, and waits.
         goes_round = kernel.window >= kernel.span
@@ -217,8 +217,8 @@ class OperationTimes:
         merge_s = blocks * _MERGE_PASSES * width_bytes * self.seconds_per_byte
         split = starts * kernel_s[0] + merge_s * query, starts * kernel_s[1] + merge_s * (query + 2 * key)
         return (
-            exchange_s + split[0] + exposed(self._machine, ring_s, hidden * kernel_s[0]),
-            exchange_s + split[1] + exposed(self._machine, back_s, hidden * kernel_s[1]),
+            ulysses_s + split[0] + exposed(self._machine, ring_s, hidden * kernel_s[0]),
+            ulysses_s + split[1] + exposed(self._machine, back_s, hidden * kernel_s[1]),
         )
 
     def _tensor_s(self, collectives: TensorCollectives) -> Pair:

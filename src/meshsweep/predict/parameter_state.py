@@ -70,7 +70,7 @@ def parameter_state(runs: Runs, machine: Machine) -> ParameterState:
 
 
 def frozen_bytes(runs: Runs) -> Values:
-    """Of a rank's frozen weights, on its GPU or in its host. The embedding and the head are never quantized."""
+    """The bytes of a rank's frozen weights, on its GPU or its host. The embedding and head are never quantized."""
     size, ends = runs.frozen_weight_bytes, runs.rank_ends
     dense = (runs.rank_parameters - ends) * size + ends * np.maximum(size, runs.dtype_bytes)
     is_sharded = (runs.zero_stage == 3) & (runs.is_kept_whole < 0.5)

@@ -26,7 +26,7 @@ UNCALIBRATED_INTERVAL = (-0.8, 1.6)
 _USUAL_WAITING = 0.25
 # What is left in doubt about a run's memory, in log units, once the peak of its tensors has been measured.
 _DOUBT_OF_OVERHEAD = 0.03
-# In log units, from the contests of the published runs.
+# The doubt of a predicted speed ratio in log units, and its growth with the lead; from the published runs' contests.
 _GAIN_DOUBT, _GAIN_DOUBT_OF_LEAD = 0.12, 0.5
 _PROCESS_GIB = 4
 _MAX_LAYERS = 100_000
@@ -85,7 +85,7 @@ def evaluate(runs: Runs, machine: Machine, measured: Mapping[str, Values] | None
 
 
 def machine_for(system: System, runs: Sequence[Run]) -> Machine:
-    """With each run's own peak, where their dtypes differ, and with the share of a rack that its job asks for."""
+    """The system as a machine, with each run's own peak FLOPs and, in a rack, its own fast domain."""
     machines = {dtype: Machine.of(system, dtype) for dtype in {run.dtype for run in runs}}
     machine = machines[runs[0].dtype]
     if system.has_racks:
@@ -99,7 +99,7 @@ def machine_for(system: System, runs: Sequence[Run]) -> Machine:
 
 
 def predict(runs: Sequence[Run], system: System, measured: Mapping[str, Values]) -> Prediction:
-    """With the system's learned correction, except where layers were measured."""
+    """The runs' time and memory, with the system's learned correction except where layers were measured."""
     arrays = as_arrays(runs, system)
     found = evaluate(arrays, machine_for(system, runs), measured)
     learned = system.calibration
@@ -128,7 +128,7 @@ def why_unpredictable(run: Run) -> str:
 
 
 def _log_interval(runs: Sequence[Run], system: System, found: Prediction) -> tuple[Values, Values]:
-    """A fit's interval holds only for the trainers and the kinds of model that it saw."""
+    """The ends of each step time's interval, in log units. A fit's holds only for trainers and kinds it saw."""
     waiting = 1 - sum(found.terms_s[name] for name in WORKING_TERMS) / sum(found.terms_s[name] for name in TERMS)
     is_known_gpu = bool(system.generation) and not is_cpu(system)
     is_familiar = np.array(
@@ -159,12 +159,12 @@ def gain_interval(ratio: Values) -> tuple[Values, Values]:
 
 
 def as_trained(run: Run) -> Run:
-    """With the routing of a real training, which does not force equal loads on the experts."""
+    """The run with the routing of a real training, which does not force equal loads on the experts."""
     return run.with_layout(replace(run.layout, routing="natural")) if run.shape.num_experts else run
 
 
 def _is_balanced(run: Run) -> bool:
-    """Whether its training would differ from it. Uneven loads matter only where the experts are spread over ranks."""
+    """Whether the run forces equal loads on experts that are spread over ranks, unlike a real training."""
     return run.layout.ep > 1 and run.layout.routing == "balanced" and not why_unpredictable(run)
 
 
@@ -255,7 +255,7 @@ def with_predictions(results: Mapping[Run, Row], system: System) -> dict[Run, Ro
 
 
 def on_system(results: Mapping[Run, Row], system: System) -> dict[Run, Row]:
-    """Without the runs that were measured before the config named another system."""
+    """The results without the runs that were measured before the config named another system."""
     return {
         run: row for run, row in results.items() if row.get("imported") or row.get("system", system.name) == system.name
     }

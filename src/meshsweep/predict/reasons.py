@@ -43,7 +43,7 @@ def duration(seconds: float) -> str:
 
 
 def why_faster(winner: Run, other: Run, system: System) -> str:
-    """For two runs of one contest. The sentence's "it" is the winner, and its figures add up as they are printed."""
+    """A sentence on why `winner` beats another run of its contest. Its figures add up as they are printed."""
     ours, theirs = terms_of(winner, system), terms_of(other, system)
     lead = sum(theirs.values()) / sum(ours.values()) - 1
     if lead < TIE:
@@ -70,7 +70,7 @@ def why_faster(winner: Run, other: Run, system: System) -> str:
 
 
 def what_limits(run: Run, system: System) -> str:
-    """Recomputation counts as a loss, since it is no work that the model needs."""
+    """A sentence on a step's share of compute and its largest loss. Recomputation counts as a loss."""
     terms_s = terms_of(run, system)
     step_s = sum(term_s for name, term_s in terms_s.items() if name != "correction")
     needed = {*COMPUTE_TERMS, "correction"} - {"recompute"}

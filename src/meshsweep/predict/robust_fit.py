@@ -40,7 +40,7 @@ class RobustFit:
     def _linear_best(
         self, start: Values, errors: Values, slopes: Values, typical: float, pull: float, damping: float
     ) -> Values:
-        """By reweighting. A figure that presses against an end of its range stays there."""
+        """Solves the linearized problem by reweighting. A figure that presses against its bound stays there."""
         steps, (low, high) = start, self._ends
         for _ in range(_REWEIGHTINGS):
             left = errors + slopes @ (steps - start)
@@ -83,7 +83,7 @@ class RobustFit:
         return self._scored(steps)
 
     def solve_for_error(self, error: float) -> tuple[Values, float]:
-        """Where each run is taken to be off by about this much, and only a gross error is an outlier."""
+        """As `solve`, but each run is assumed to be off by about `error`, and only a gross error is an outlier."""
         with _blas().limit(limits=1):
             return self._scored(self._descend(np.zeros(len(self.figures)), 3 * TYPICAL_ERROR, error, 5e-3))
 

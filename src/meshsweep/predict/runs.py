@@ -29,7 +29,7 @@ _FROZEN_BYTES = {0: 0, 4: 0.5 + 4 / 64, 8: 1, 16: 2, 32: 4}
 
 @dataclass
 class Runs:
-    """Flags are 0 or 1, so that they can multiply."""
+    """An array or a shared number for each quantity of the runs. Flags are 0 or 1, so that they can multiply."""
 
     # The model
     layers: dict[str, Layers]  # by kind
@@ -171,12 +171,12 @@ class Runs:
 
     @functools.cached_property
     def head_pieces(self) -> Values:
-        """Into how many a fused head cuts its tokens."""
+        """The number of pieces into which a fused head cuts its tokens."""
         return np.clip(self.head_tokens // FUSED_PIECE_TOKENS, LEAST_FUSED_PIECES, FUSED_PIECES)
 
     @functools.cached_property
     def stream_parts(self) -> Values:
-        """Into how many the residual stream is cut between a layer's projections."""
+        """The number of ranks over which the residual stream is split between a layer's projections."""
         return 1 + (self.tp - 1) * self.is_sequence_parallel
 
     @functools.cached_property
@@ -189,7 +189,7 @@ class Runs:
         return self.is_sequence_parallel * (1 - self.habits.keeps_gathered)
 
     def or_unsaid(self, switch: Values) -> Values:
-        """The chance that a switch is on. A row with no dispatcher is not ours, and may leave out more."""
+        """The chance that a switch is on. A row with experts that names no dispatcher may leave it unstated too."""
         return np.maximum(switch, (1 - self.has_dispatcher) * (self.ep > 1) * self.habits.tunes_experts)
 
     @functools.cached_property
@@ -213,7 +213,7 @@ class Runs:
 
     @functools.cached_property
     def lacks_master(self) -> Values:
-        """Weights in fp32 are their own master copy."""
+        """1 for 16-bit weights without a master copy. Weights in fp32 are their own."""
         return (1 - self.has_master) * (self.dtype_bytes < 4)
 
     @functools.cached_property
@@ -236,7 +236,7 @@ class Runs:
         return self.habits.autocasts * self.has_master * (self.dtype_bytes < 4) * (self.zero_stage == 0)
 
     def recomputed_share(self, stage_layers: Values) -> Values:
-        """Of a stage with this many layers, under `recompute: full`."""
+        """The share of a stage's layers that `recompute: full` repeats."""
         if not is_present(self.recompute_layers):
             return self.is_full
         share = np.minimum(self.recompute_layers / np.maximum(stage_layers, 1), 1)
@@ -282,13 +282,13 @@ class Runs:
 
     @functools.cached_property
     def rank_parameters(self) -> Values:
-        """All but those of routed experts."""
+        """The parameters on each rank, except those of routed experts."""
         layers = (each.on_rank * self.local_weights(each.weights._replace(routed=0)) for each in self.layers.values())
         return sum(layers) + self.rank_ends
 
     @functools.cached_property
     def rank_trained(self) -> tuple[Values, Values]:
-        """The parameters that get gradients on each rank: all but those of routed experts, and those."""
+        """The parameters that get gradients on each rank: those outside routed experts, and those inside."""
         if not is_present(self.lora_rank):
             return self.rank_parameters, self.rank_routed
         adapters = sum(
@@ -392,7 +392,7 @@ def _columns(records: Sequence[dict[str, float]], index: Values) -> dict[str, Va
 
 
 def as_arrays(runs: Sequence[Run], system: System | None = None, every_rank: bool = False) -> Runs:
-    """With the habits that their trainers have on the system. With `every_rank`, they must share their pp."""
+    """The runs as arrays, with their trainers' habits on the system. With `every_rank`, they must share their pp."""
     workloads: dict[tuple[object, ...], int] = {}
     # Rows of a table share their shapes, whose identity is far quicker to compare than their fields.
     keys = ((id(run.shape), run.seq_len, run.decoder_seq_len, run.dtype, run.trainer) for run in runs)

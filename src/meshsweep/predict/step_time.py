@@ -35,7 +35,16 @@ TERMS = {
     "stragglers": "waiting for the slowest of many nodes",
     "crowding": "the allocator's work in nearly full memory, or CPU ranks waiting for a core",
 }
-COMPUTE_TERMS = tuple(TERMS)[: list(TERMS).index("host")]
+COMPUTE_TERMS = (
+    "matmul",
+    "experts",
+    "attention",
+    "elementwise",
+    "recompute",
+    "measured_layers",
+    "embedding_and_head",
+    "optimizer",
+)
 # The terms that follow from the compute, and so are about as well known.
 WORKING_TERMS = (*COMPUTE_TERMS, "pipeline_bubble", "stragglers")
 _CROWDING_WIDTH = 0.02
@@ -47,7 +56,7 @@ _MUON_FLOPS = 25
 def _reduction_s(
     runs: Runs, machine: Machine, trained: Values, held: Values, ranks: tuple[Values, Values, Values], messages: Values
 ) -> tuple[Values, Values, Values]:
-    """To scatter gradients, to gather weights, and to reduce across ZeRO groups.
+    """The times to scatter gradients, to gather weights, and to reduce across ZeRO groups.
 
     A rank holds `held` of the model's parameters, and has gradients for `trained`. `ranks` are the replicas, those of
     them in one fast domain, and the shards.
@@ -58,8 +67,8 @@ def _reduction_s(
     inner, gradient_bytes = group(machine, shards, near_shards), trained * runs.reduced_bytes
     weight_bytes = trained * runs.dtype_bytes
     if is_present(runs.lora_rank):
-        frozen_bytes = held * np.minimum(runs.frozen_weight_bytes, runs.dtype_bytes)
-        weight_bytes = weight_bytes + runs.is_lora * (runs.zero_stage == 3) * frozen_bytes
+        frozen = held * np.minimum(runs.frozen_weight_bytes, runs.dtype_bytes)
+        weight_bytes = weight_bytes + runs.is_lora * (runs.zero_stage == 3) * frozen
     latency_s, across_s = inner.tree_latency_s * messages, 0.0
     if np.any(shards < replicas):
         outer = group(
@@ -74,7 +83,7 @@ def _reduction_s(
 
 
 def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], busy_s: Values) -> Values:
-    """The first stage ends last, so its reductions are the ones that show.
+    """The data-parallel transfers that nothing hides. They are those of the first stage, which ends last.
 
     `busy_s` is the pipeline's time for one micro-batch, which is what can hide them.
     """
@@ -105,7 +114,7 @@ def _data_parallel_s(runs: Runs, machine: Machine, near: Mapping[str, Values], b
     cover_s = overlaps * hiding_s * (2 + is_zero3)
 
     def shown_s(transfer_s: Values, beside_s: Values) -> Values:
-        """The last layer's message has nothing beside it."""
+        """The exposed part of a transfer. No compute is left to hide the last layer's message."""
         tail_s = transfer_s / (layers + 1)
         return tail_s + exposed(machine, transfer_s - tail_s, np.maximum(beside_s - tail_s, 0))
 

@@ -88,7 +88,7 @@ def _network_errors(rows: Sequence[Row], machine: Machine, node_gpus: Values) ->
 
 
 def log_time_model(runs: Runs, machine: Machine, is_trial: Values = False) -> Model:
-    """For `Adjustable`. Memory is worked out once, since no figure of time moves it."""
+    """The log step time, as a model for `Adjustable`. Memory is worked out once: no figure of time moves it."""
     used = used_bytes(peak_bytes(runs, machine), machine, runs)
 
     def log_time(runs: Runs, machine: Machine) -> Values:
@@ -114,9 +114,10 @@ def time_figures(system: System, trainers: Sequence[str], is_described: bool) ->
 
 
 def _error_scales(runs: Runs, machine: Machine, log_times: Values) -> Values:
-    """A run that mostly waited is far noisier than one that mostly computed, and is never the one to choose.
+    """A divisor for each run's error, which gives less weight to runs that mostly waited.
 
-    Among few runs, though, it may be the only sign of a slow network.
+    Such a run is far noisier than one that mostly computed, and is never the one to choose. Among few runs, though,
+    it may be the only sign of a slow network.
     """
     terms = step_terms(runs, machine, 0.0)
     busy = sum(terms[name] for name in WORKING_TERMS) / np.exp(log_times)
@@ -126,7 +127,7 @@ def _error_scales(runs: Runs, machine: Machine, log_times: Values) -> Values:
 def fit_time(
     system: System, evidence: Evidence, learns_habits: bool = True, like: TimeFit | None = None, by_model: bool = False
 ) -> TimeFit:
-    """On the logarithm of the time. What the evidence says nothing about stays where it is.
+    """Fits the logarithm of the time. A figure that the evidence says nothing about stays where it is.
 
     `like` is a fit of nearly the same system to the same evidence, from which this one starts. With `by_model`, each
     model gets a factor of its own, so that the system's figures move only as far as the models agree.

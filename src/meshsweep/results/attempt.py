@@ -79,7 +79,7 @@ def read_attempt(folder: Path) -> Attempt | None:
 
 
 def _rebuilt_attempt(folder: Path) -> Attempt | None:
-    """In place of a damaged record, from the other files of a job that has ended."""
+    """Rebuilds a damaged record from the other files of a job that has ended."""
     if not any((folder / name).exists() for name in (VERDICT_FILE, LOG_FILE)) and read_status(folder) != "pending":
         return None
     try:

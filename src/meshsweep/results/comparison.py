@@ -30,7 +30,7 @@ _FITTING = ("completed", PREDICTED)
 
 
 def read_side(source: Source) -> tuple[list[Row], dict[str, set[str]]]:
-    """Its runs, and the values that each version and variable had."""
+    """The rows of one side of a comparison, and the values that each version and variable had there."""
     tree = Tree(source.path if source.is_folder else source.path.parent)
     if source.is_folder and (tree.plan.exists() or not tree.summary.exists()):
         rows = list(results_of(tree).values())
@@ -59,7 +59,7 @@ def is_predicted(change: Row) -> bool:
 
 
 def _identifying_columns(*sides: Sequence[Row]) -> list[str]:
-    """Besides the layout: what both sides record. The trainer may be the very thing that changed."""
+    """The columns that match runs, besides the layout. The trainer counts only if one side has several."""
     names = [name for name in ("model", *SHAPE) if all(any(row.get(name) for row in rows) for rows in sides)]
     names += ["trainer"] * any(len({row.get("trainer") for row in rows}) > 1 for rows in sides)
     predicted_on = [{row.get("system") for row in rows if row.get("status") == PREDICTED} for rows in sides]

@@ -41,7 +41,7 @@ def write_steps_from_log(folder: Path, training: Training) -> str:
 
 
 def harvest_training(folder: Path, training: Training) -> Verdict | None:
-    """A job that ended well but timed no step has not completed."""
+    """The failure of a job that ended well but timed no step, or None if it has completed."""
     problem = (
         write_steps_from_log(folder, training)
         if len(read_own_csv(folder / STEPS_FILE, STEP_COLUMNS)) < training.steps

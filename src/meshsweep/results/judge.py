@@ -65,7 +65,7 @@ def judge(folder: Path, ending: Ending) -> Verdict:
 
 
 def _with_last_words(found: Finding, log: Path) -> Verdict:
-    """That a rank exited says little, and the last line that it wrote is usually the reason."""
+    """The verdict, with the last line of a rank that exited added to its evidence. That is usually the reason."""
     if not (exited := _RANK_EXIT.search(found.verdict.evidence)):
         return found.verdict
     with log.open("rb") as stream:

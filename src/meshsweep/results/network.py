@@ -12,7 +12,7 @@ from meshsweep.spec.tables.measurements import NETWORK_COLUMNS, NETWORK_FILE
 
 
 def write_network(table: Path, log: Path, bench: Path | None, saved: Sequence[Row]) -> str:
-    """From the bench's folder, whether or not it completed, or else from the `saved` rows of nccl-tests."""
+    """Writes the `saved` rows of nccl-tests if there are any, and otherwise the bench's, even if it failed."""
     rows, text, status = saved, b"One device has no network to measure.\n", "nothing to measure"
     if saved:
         sources = dict.fromkeys(row["source"] for row in saved)

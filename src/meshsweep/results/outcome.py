@@ -45,7 +45,7 @@ def status_row(folder: Path, gpus: int, attempt: Attempt | None = None) -> Row:
     verdict, spent_s = attempt.verdict, attempt.spent_s
     status = verdict.status if verdict else read_status(folder) or "init"
     if attempt.is_open:
-        # Its patterns take a while to compile, and a run that has ended needs none of them.
+        # The judge's patterns take a while to compile, and a run that has ended needs none of them.
         from meshsweep.results.judge import Ending, judge
 
         noted = read_exit(folder)
@@ -119,11 +119,11 @@ def _outcome(tree: Tree, run: Run, hardware: Hardware) -> Row:
     ranks = read_own_csv(folder / PROFILE_FILE, PROFILE_COLUMNS)
     for column in ("forward_ms", "backward_ms", "optimizer_ms", "communication_ms", "dispatch_ms", "combine_ms"):
         row[column] = max((rank[column] for rank in ranks if column in rank), default=None)
-    doubts = _missing_steps(folder, steps), row.get("doubt"), environment.get("doubt"), _of_trainer(folder, run)
+    doubts = _missing_steps(folder, steps), row.get("doubt"), environment.get("doubt"), _trainer_doubts(folder, run)
     return with_doubt(row | {"doubt": join_doubts(*doubts)})
 
 
-def _of_trainer(folder: Path, run: Run) -> str:
+def _trainer_doubts(folder: Path, run: Run) -> str:
     # These two have nothing to check, and loading the adapters would double the cost of a run's row.
     if run.trainer in (BUILT_IN_TRAINER, "command"):
         return ""
@@ -144,7 +144,7 @@ def _missing_steps(folder: Path, steps: list[Row]) -> str:
 
 
 def _described_peak(run: Run, hardware: Hardware, device_name: str) -> tuple[float | None, str] | None:
-    """Never a default: the figure must be that of the device that the run had."""
+    """The system's peak TFLOP/s and its source, if it describes the run's device. None asks for a measured peak."""
     if not (described := hardware.peak_tflops.get(run.precision)):
         return (None, "none: the system gives no peak_tflops.fp8") if run.precision == "fp8" else None
     is_same_device = not device_name or is_gpu_model(hardware.gpu_model, device_name)
@@ -152,7 +152,7 @@ def _described_peak(run: Run, hardware: Hardware, device_name: str) -> tuple[flo
 
 
 def _measured_peak(bench: Path, device_name: str, submitted_at: float) -> tuple[float | None, str]:
-    """From the last matrix multiply on such a device that was submitted before the run, or else from the next."""
+    """The peak TFLOP/s of the last matmul bench on such a device before the run, or else of the next one."""
     peaks = {}
     for folder in (bench, *(bench / ARCHIVE_FOLDER).glob("*")):
         measured = [row["tflops"] for row in read_own_csv(folder / MATMUL_FILE, MATMUL_COLUMNS)]

@@ -36,7 +36,7 @@ def disagreement(steps: Sequence[Row], reference: Sequence[Row], dtype: Precisio
 
 
 def first_differing_layer(own: Sequence[Row], reference: Sequence[Row], dtype: Precision) -> str:
-    """From two runs' fingerprints, which are in the order in which they were computed."""
+    """The first fingerprint, in the order of computation, on which two runs disagree. Empty if there is none."""
     found = {(row["kind"], row["layer"]): row for row in own}
     largest = max((row["norm"] for row in reference if row["kind"] == "gradient"), default=0.0)
     for expected in reference:
@@ -57,7 +57,7 @@ def _complexity(run: Run) -> tuple[int, ...]:
 
 
 def parity(results: Mapping[Run, Row], root: Path) -> dict[Run, Row]:
-    """For one experiment. Among runs that train the same model on the same batches, the plainest is the reference."""
+    """One experiment's verdicts. Among runs of the same model and batches, the plainest is the reference."""
     groups: dict[object, list[Run]] = {}
     for run, row in results.items():
         if row.get("status") == "completed" and not row.get("imported"):

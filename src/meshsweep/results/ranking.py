@@ -46,7 +46,7 @@ def is_recommendable(row: Row) -> bool:
     return row.get("status") == "completed" and bool(row.get("tok/s/gpu")) and not _flaw(row)
 
 
-def _of_sound(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
+def _ranked_and_risky(rows: Sequence[Row]) -> tuple[list[Row], list[Row]]:
     """One contest's sound runs that are ranked, and the risky ones that give way to a run that is likely to fit."""
     safe = [row for row in rows if chance_as_exported(row) >= LIKELY_TO_FIT]
     return (safe, [row for row in rows if chance_as_exported(row) < LIKELY_TO_FIT]) if safe else (list(rows), [])
@@ -56,7 +56,9 @@ def unsound(rows: Iterable[Row]) -> list[str]:
     """A sentence for each reason why completed runs are never recommended."""
     completed = [row for row in rows if row.get("status") == "completed"]
     flaws, sound = Counter(map(_flaw, completed)), list(filter(is_recommendable, completed))
-    passed_over = sum(len(_of_sound(group)[1]) for group in by_key(sound, [*map(contest_of, sound)])) if sound else 0
+    passed_over = (
+        sum(len(_ranked_and_risky(group)[1]) for group in by_key(sound, [*map(contest_of, sound)])) if sound else 0
+    )
     flaws["the training may not fit without forced balance of the experts"] = passed_over
     return [
         f"Left out, since {flaw}: {count} of the completed runs."
@@ -76,7 +78,7 @@ class Contest:
 
     @property
     def lead(self) -> float | None:
-        """Over the runner-up, as a fraction."""
+        """The best run's lead over the runner-up, as a fraction."""
         return self.ranking[0]["tok/s/gpu"] / self.ranking[1]["tok/s/gpu"] - 1 if len(self.ranking) > 1 else None
 
     @property
@@ -134,7 +136,7 @@ def contests(rows: Iterable[Row]) -> list[Contest]:
     runs = sorted(
         pool_repeats(sound, [*itertools.starmap(_repeated_run, enumerate(sound))]), key=speed_of, reverse=True
     )
-    rankings = {contest_of(group[0]): _of_sound(group)[0] for group in by_key(runs, [*map(contest_of, runs)])}
+    rankings = {contest_of(group[0]): _ranked_and_risky(group)[0] for group in by_key(runs, [*map(contest_of, runs)])}
     return [Contest(group, rankings.get(contest_of(group[0]), [])) for group in by_key(rows, [*map(contest_of, rows)])]
 
 

@@ -71,7 +71,7 @@ def results_of(tree: Tree) -> dict[Run, Row]:
 
 
 def all_results_of(tree: Tree) -> dict[Run, Row]:
-    """With the runs that only earlier configs planned."""
+    """As `results_of`, plus the runs that only earlier configs planned."""
     config = tree.read_config()
     results = collect(tree, config, tree.read_plan())
     planned = {tree.root / run.folder for run in results}

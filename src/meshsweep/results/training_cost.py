@@ -75,7 +75,7 @@ def _cost(tokens_per_s_per_gpu: float, gpus: int, train_tokens: int | None, syst
 
 
 def is_on_system(row: Row, system: System) -> bool:
-    """Not so for a sweep's run that was measured before its config named another system."""
+    """False for a sweep's run that was measured before its config named another system."""
     return bool(row.get("imported")) or row.get("system", system.name) == system.name
 
 
@@ -92,5 +92,5 @@ def cost_of_run(row: Row, train_tokens: int | None, system: System | None) -> Ro
 
 
 def days_in_all(cost: Row) -> float:
-    """With restarts where they are known. Infinite for a training that makes no progress."""
+    """The days to train, with restarts where they are known. Infinite for a training that makes no progress."""
     return math.inf if cost.get("goodput") == 0 else cost.get("days_with_restarts") or cost["days_to_train"]

@@ -16,12 +16,12 @@ def is_untried(row: Row) -> bool:
 
 
 def is_too_large(row: Row) -> bool:
-    """A dry run's word counts for more than the memory model's."""
+    """Whether the run is expected not to fit. A dry run overrules the memory model."""
     return row.get("dry_run_fits", row.get("predicted_fits")) is False
 
 
 def as_predicted(row: Row) -> Row:
-    """With the prediction in the columns of a measurement, and a status that says so."""
+    """The row with its prediction in the columns of a measurement, and a status that says so."""
     if is_too_large(row):
         return row | {"status": PREDICTED_OOM, "tok/s/gpu": None, "mfu": None, "mfu_causal": None, "step_time_s": None}
     return (

@@ -122,7 +122,7 @@ def mixed_hardware(rows: Iterable[Row]) -> list[str]:
 
 
 def mfu_words(row: Row) -> str:
-    """The causal figure, since the other counts work that no kernel does. An imported row may have only that one."""
+    """Prefers causal MFU, since plain MFU counts work that no kernel does. An imported row may have only plain MFU."""
     if row.get("mfu_causal"):
         return f"causal MFU {row['mfu_causal']:.1f}%"
     return f"MFU {row['mfu']:.1f}% with attention in full" if row.get("mfu") else ""
@@ -152,7 +152,7 @@ def fairness_warnings(rows: Sequence[Row]) -> list[str]:
 
 
 def closing_words(rows: Sequence[Row], report: Path) -> str:
-    """The costs are those of the recommendations that lie beside the report."""
+    """The text printed at the end of a sweep. Its costs come from the recommendations beside the report."""
 
     def place(row: Row) -> tuple[object, ...]:
         return tuple(map(row.get, ("experiment", "system", "run_name")))
@@ -166,8 +166,7 @@ def closing_words(rows: Sequence[Row], report: Path) -> str:
         previous, best = title, contest.best
         gpus = f"{contest.rows[0]['gpus']:>6} GPUs: "
         if best:
-            figures = [f"{best['tok/s/gpu']:,.0f} tok/s/GPU", mfu_words(best)]
-            figures += [retries_words(best)]
+            figures = [f"{best['tok/s/gpu']:,.0f} tok/s/GPU", mfu_words(best), retries_words(best)]
             lines.append(
                 f"{gpus}{best['run_name']}  {'; '.join(filter(None, [*figures, contest.certainty, caveat(best)]))}"
             )

@@ -32,10 +32,11 @@ _LEAST_MEMORY_DOUBT = 0.08
 # Errors grow by this factor in a run that only waits for transfers and the host.
 _WAITING_DOUBT = 8
 _COMPUTE_DOUBT = 0.15
-# Of each figure's leeway, and of the time that goes to data parallelism. Our own trainer's transfers are known.
+# The share of each figure's leeway that stays in doubt after the fit.
 _LEEWAY_SHARE = 0.5
+# The share of data-parallel time that is in doubt, for other trainers and for the built-in one.
 _ZERO_DOUBT, _OWN_ZERO_DOUBT = 1.0, 0.2
-# How far apart two layouts are that differ only in this.
+# The distance between two layouts that differ only in this quantity of `Runs`.
 _SWITCHES = {
     **dict.fromkeys(("zero_stage", "is_full", "is_selective", "is_looped", "is_gpipe", "is_plain"), 1.0),
     **dict.fromkeys(("is_compiled", "is_fused_loss", "is_fp8", "is_fine_fp8", "is_merging", "is_gathering"), 1.0),
@@ -95,7 +96,7 @@ class Belief:
         degrees += [(arrays.ep, 1.5), (arrays.expert_tp, 1.2), (arrays.virtual, 4.0)]
         features = [np.log2(axis) / reach for axis, reach in degrees]
         features += [getattr(arrays, name) * weight for name, weight in _SWITCHES.items()]
-        sizes = np.log2(arrays.hidden) / 2, np.log2(arrays.dp * arrays.tp * arrays.pp * arrays.cp) / 2
+        sizes = np.log2(arrays.hidden) / 2, np.log2(arrays.gpus) / 2
         layout, size = (np.stack(np.broadcast_arrays(log_time, *each)[1:], 1) for each in (features, sizes))
         cell = np.array([self._cells.setdefault((run.workload, run.layout.gpus), len(self._cells)) for run in runs])
         # Whether a nearly full device is slowed is as doubtful as its memory.
@@ -118,7 +119,7 @@ class Belief:
         """The predicted step time and the chance of fitting, quickly, for any number of runs."""
         arrays, machine = as_arrays(runs, self.system), machine_for(self.system, runs)
         found = evaluate(arrays, machine)
-        # Widely, since `chances` has the last word on those that are kept.
+        # The doubt is generous, since `chances` judges the runs that are kept more exactly.
         doubt = np.maximum(arrays.habits.memory_doubt, _LEAST_MEMORY_DOUBT)
         return found.step_time_s, np.nan_to_num(
             fit_chance(np.log(found.used_bytes / machine.capacity_bytes), doubt), nan=1

@@ -39,7 +39,7 @@ def speed_ratio(row: Row, other: Row) -> float:
 class Answer:
     space: Space
     ranking: list[tuple[Run, Row]]  # all that were found likely to fit, best first
-    obstacle: str = ""  # where there are none
+    obstacle: str = ""  # why the ranking is empty, if it is
     is_runnable: bool = True  # whether the trainer has any valid layout, fitting or not
     riskier: tuple[Run, Row] | None = None  # less likely to fit than the first, and clearly faster
     bf16_gain: float = 0.0  # of the best layout with gradients in bf16, where they were not allowed
@@ -159,7 +159,7 @@ def _obstacle(space: Space, refusal: str, riskier: Row | None) -> str:
 
 
 def _with_measured(ranking: list[tuple[Run, Row]], measured: Mapping[Run, Row], space: Space) -> list[tuple[Run, Row]]:
-    """A measured run goes before a prediction, unless even the slow end of that one's interval beats it."""
+    """Inserts the measured runs. Each goes before a prediction, unless even the slow end of its interval wins."""
     ranking, rows = list(ranking), predicted_rows(list(measured), space)
     for run, result in sorted(measured.items(), key=lambda pair: known_speed(pair[1])):
         proof = {"predicted_fits": True, "predicted_fit_chance": 1.0, "origin": caveat(result) or "measured"}

@@ -54,7 +54,7 @@ def _in_order(
     count: int,
     cost_of: Cost | None,
 ) -> list[Prospect]:
-    """By expected improvement for the cost. A choice is taken to turn out as predicted, so the next differs."""
+    """Picks runs by expected improvement per cost. Each is assumed to turn out as predicted, so the next differs."""
     sizes = np.log([run.tokens_per_step for run in runs])
     mean, deviation = mean - sizes, np.sqrt(np.maximum(np.diag(covariance), 1e-8))
     wins = fits if best is None else fits * scipy.special.ndtr((best - WINNING_MARGIN - mean) / deviation)
@@ -79,7 +79,7 @@ def _in_order(
 
 
 def _without_twins(runs: Sequence[Run], others: Iterable[Run], system: System) -> list[Run]:
-    """A twin differs from another run only in a setting that gains its trainer nothing there."""
+    """Drops each run that differs from another only in a setting that gains its trainer nothing there."""
 
     @functools.cache
     def is_selective_idle(trainer: str, has_modules: bool) -> bool:
@@ -109,6 +109,10 @@ def _without_twins(runs: Sequence[Run], others: Iterable[Run], system: System) -
     return [run for index, run in enumerate(runs) if index not in twins or (run.workload, twins[index]) not in known]
 
 
+def _unlabelled(run: Run) -> Run:
+    return replace(run, experiment="", model="", nnodes=1)
+
+
 def prospects(
     belief: Belief,
     evidence: Evidence,
@@ -127,7 +131,7 @@ def prospects(
         return {}
     proofs = MemoryProofs()
     for run in evidence.out_of_memory:
-        proofs.add(replace(run, experiment="", model="", nnodes=1))
+        proofs.add(_unlabelled(run))
     bests: dict[Hashable, float] = {}
     # Another trainer's speed is no bar for these runs to clear.
     trainers = {run.trainer for run in runs}
@@ -150,7 +154,7 @@ def prospects(
     chances = dict(
         zip(map(id, listed), belief.chances([*map(as_trained, listed)]).tolist() if listed else [], strict=True)
     )
-    chances |= {id(run): 0.0 for run in listed if proofs.against(replace(run, experiment="", model="", nnodes=1))}
+    chances |= {id(run): 0.0 for run in listed if proofs.against(_unlabelled(run))}
     hopeful = {
         contest: kept
         for contest, shortlist in shortlists.items()

@@ -20,8 +20,9 @@ from meshsweep.spec.settings.system import System
 from meshsweep.spec.soundness import LIKELY_TO_FIT
 from meshsweep.spec.tables.measurements import TRIAL_STEPS
 
-# Below this chance of beating the best, a layout is not worth a run; below the other, a tie is settled first.
+# Below this chance of beating the best, a layout is not worth a run.
 WORTH_TRYING = 0.05
+# Below this chance, two tied leaders are measured again first.
 _WORTH_MORE_THAN_A_REPEAT = 0.25
 _WORTH_A_TRIAL = 0.1
 _REASONS_TO_LEAVE = ("the guided search chose likelier layouts", "the guided search's budget ran out before it")
@@ -69,13 +70,13 @@ def _tied_leaders(results: Mapping[Run, Row]) -> list[Prospect]:
 
 
 def without_risky(evidence: Evidence, results: Mapping[Run, Row]) -> Evidence:
-    """Without the times of runs whose training may not fit. Another run need not beat them to be recommended."""
+    """The evidence without the times of runs whose training may not fit, since a winner need not beat those."""
     risky = {run for run, row in results.items() if chance_as_exported(row) < LIKELY_TO_FIT}
     return replace(evidence, times_s=[pair for pair in evidence.times_s if pair[0] not in risky])
 
 
 def _as_prospects(runs: Sequence[Run], belief: Belief) -> list[Prospect]:
-    """For runs that are due whatever their chances."""
+    """Prospects for runs that are to be measured whatever their chance of winning."""
     if not (runs := [run for run in runs if not why_unpredictable(run)]):
         return []
     return [Prospect(run, time_s, chance, 0.0) for run, time_s, chance in zip(runs, *belief.outlook(runs), strict=True)]
@@ -169,13 +170,13 @@ def guided_round(
             chosen[pick.run], hours_left = dict(smaller.get(pick.run, {})), hours_left - hours
     if chosen:
         return chosen
-    is_promising = {
+    promising = {
         prospect.run
         for best_picks in found.values()
         for prospect in best_picks
         if prospect.chance_of_winning >= WORTH_TRYING
     }
-    reasons = {run: _REASONS_TO_LEAVE[run in is_promising] for run in untried}
+    reasons = {run: _REASONS_TO_LEAVE[run in promising] for run in untried}
     for contest, contest_results in by_contest.items():
         if contest not in found and not _has_completed(contest_results):
             members = [run for run in candidates if contest_of(run) == contest and not why_unpredictable(run)]

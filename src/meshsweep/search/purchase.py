@@ -46,8 +46,12 @@ class Goal:
         return is_in_time and (not self.budget or row.get("cost_to_train", float("inf")) <= self.budget)
 
 
+def _would_finish(row: Row) -> bool:
+    return bool(row.get("days_to_train")) and row.get("goodput") != 0
+
+
 def _expense(row: Row) -> float:
-    """Its cost, or without a price its GPU-hours."""
+    """The training's cost, or without a price its GPU-hours."""
     return float(row.get("cost_to_train") or days_in_all(row) * 24 * row["gpus"])
 
 
@@ -64,8 +68,8 @@ def _offer(row: Row) -> str:
 
 
 def cheapest(winners: Sequence[Row], goal: Goal) -> list[Row]:
-    """Of those that meet the goal. GPU-hours do not compare between systems, so without prices each has its own."""
-    meeting = [row for row in winners if row.get("days_to_train") and row.get("goodput") != 0 and goal.is_met(row)]
+    """The cheapest row that meets the goal. Without prices, one for each system, since GPU-hours do not compare."""
+    meeting = [row for row in winners if _would_finish(row) and goal.is_met(row)]
     if all("cost_to_train" in row for row in meeting):
         return [min(meeting, key=_expense)] if meeting else []
     systems = dict.fromkeys(row["system"] for row in meeting)
@@ -73,7 +77,7 @@ def cheapest(winners: Sequence[Row], goal: Goal) -> list[Row]:
 
 
 def purchase_words(winners: Sequence[Row], goal: Goal) -> list[str]:
-    priced = [row for row in winners if row.get("days_to_train") and row.get("goodput") != 0]
+    priced = [row for row in winners if _would_finish(row)]
     limits = [f"in {goal.deadline_days:g} day{'s' * (goal.deadline_days != 1)}"] if goal.deadline_days else []
     limits += [f"within a budget of {goal.budget:,.0f}"] if goal.budget else []
     if not priced or not (limits or len(priced) > 1):
@@ -92,7 +96,7 @@ def purchase_words(winners: Sequence[Row], goal: Goal) -> list[str]:
 
 
 def _powers_around(count: int) -> set[int]:
-    """None for a power of two."""
+    """The powers of two just below and above `count`. Empty if it is one itself."""
     below = 1 << count.bit_length() - 1
     return {below, 2 * below} if below != count else set()
 

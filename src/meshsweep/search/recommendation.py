@@ -44,7 +44,10 @@ def _chance_against_measured(contest: Contest) -> float:
 
 
 def recommendations(config: Config, results: Mapping[Run, Row], evidence: Evidence) -> list[Row]:
-    """`confidence_pct` is the chance that no candidate, measured or not, is over 2% faster. It errs on the low side."""
+    """A row for the winner of each contest on each system.
+
+    `confidence_pct` is the chance that no candidate, measured or not, is over 2% faster. It errs on the low side.
+    """
     here = on_system(results, config.system)
     # A layout that was measured on another system is untried on this one.
     untried = [run for run, row in results.items() if (_is_untried(row) or run not in here) and not run.repeat]

@@ -113,7 +113,7 @@ def _with_fewest_changes(space: Space, found: Run, start: Run, longest_s: float 
 
 
 def why_nothing_fits(runs: Sequence[Run], system: System, experiment: Experiment | None = None) -> str:
-    """For the candidates of one model and GPU count."""
+    """A sentence on what would fit, given the candidates of one model and GPU count, of which none does."""
     used_gib = predict(runs, system, {}).used_bytes / GIB
     smallest = [runs[index] for index in np.argsort(used_gib)[:_STARTS]]
     run, starts = smallest[0], [each.layout for each in smallest]

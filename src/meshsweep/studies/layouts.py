@@ -18,7 +18,8 @@ from meshsweep.spec.settings.system import System
 from meshsweep.spec.settings.values import Counts
 from meshsweep.studies.rules import rules_of
 
-AXES = ("dp", "tp", "cp", "pp", "samples", "virtual", "zero_stage", "schedule", "recompute")
+_AXES_OF_RUNS = ("dp", "tp", "cp", "pp", "samples", "virtual", "zero_stage")
+AXES = (*_AXES_OF_RUNS, "schedule", "recompute")
 PLACED = ("tp", "cp", "dp", "pp")
 # The axes that a study may list, besides those with an array of their own.
 OTHER_AXES = tuple(name for name in Study.model_fields if name in vars(Layout()) and name not in (*AXES, "pp_schedule"))
@@ -62,7 +63,7 @@ def _is_studied(layout: Layout, run: Run) -> bool:
 
 
 def _meshes(study: Study, run: Run, system: System, gpus: int, strategy: Strategy) -> Iterator[tuple[Space, Row, int]]:
-    """Each with its space, and with the degree of its second tensor axis."""
+    """The strategy's meshes, each with its space and the degree of its second tensor axis."""
     is_flat = strategy == "1d" or bool(run.decoder_seq_len)
     # No trainer runs SUMMA, so its spaces leave the second axis aside, and have that many times fewer GPUs.
     asides = divisors(math.gcd(gpus, run.shape.hidden_size)) if strategy == "2d" and not is_flat else [1]
@@ -113,7 +114,7 @@ def layouts_of(study: Study, gpus: int, strategy: Strategy, fast_domain: int, sy
         fast={axis: near.astype(float) for axis, near in zip(PLACED, fast, strict=True)},
     )
     columns = {f"fast_{axis}": near for axis, near in zip(PLACED, fast, strict=True)} | {"choice": index}
-    columns |= {name: np.broadcast_to(getattr(runs, name), len(index)) for name in AXES[:7]}
+    columns |= {name: np.broadcast_to(getattr(runs, name), len(index)) for name in _AXES_OF_RUNS}
     for column, axis in (("schedule", "pp_schedule"), ("recompute", "recompute")):
         places = {value: place for place, value in enumerate(getattr(study, axis))}
         columns[column] = np.array([places.get(getattr(each.layout, axis), 0) for each in choices])[index]

@@ -12,7 +12,7 @@ from meshsweep.spec.settings.study import Study
 
 
 def rules_of(study: Study, workload: Run) -> Sequence[Rule]:
-    """A trainer that cannot build the model at all, as Megatron-LM a ViT, lends the study only its habits."""
+    """The trainer's rules, or only the general ones if it cannot build the model, such as a ViT in Megatron-LM."""
     rules = rules_for(experiment_of(workload), "cuda", study.system)
     if first_broken(rules, workload):
         return RULES

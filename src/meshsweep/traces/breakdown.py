@@ -27,7 +27,7 @@ class _Events:
 
     numbers: "array[float]" = field(default_factory=lambda: array("d"))
     time_by_name: Counter[str] = field(default_factory=Counter)
-    # Those of the piece at hand, since a list grows much faster than an array.
+    # The numbers of the piece being read, since a list grows much faster than an array.
     fresh: list[float] = field(default_factory=list)
 
     def column(self, index: int) -> Floats:
@@ -142,12 +142,12 @@ def breakdown(trace: Trace) -> Row:
 
 
 def _step_count(steps: _Events) -> int | None:
-    # Our own mark may lie inside the profiler's.
+    # Our `train_step` mark may lie inside a ProfilerStep, and each step is then marked twice.
     return len(steps.starts) // (2 if "train_step" in steps.time_by_name and len(steps.time_by_name) > 1 else 1) or None
 
 
 def _launched_within(trace: Trace, mark: Kind) -> Floats:
-    """The correlation numbers of those launches."""
+    """The correlation numbers of the kernel launches within the marks of this kind."""
     launches = trace.events[Kind.LAUNCH]
     if not launches.numbers or not trace.events[mark].numbers:
         return np.empty(0)

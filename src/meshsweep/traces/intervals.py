@@ -10,7 +10,7 @@ Floats = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Intervals:
-    """Sorted, and apart from each other."""
+    """Sorted intervals that do not overlap."""
 
     starts: Floats
     ends: Floats

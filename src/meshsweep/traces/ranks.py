@@ -54,6 +54,6 @@ def _mark_straggler(rows: Sequence[Row]) -> None:
 
 
 def per_step(row: Row, steps: int) -> Row:
-    """With the times of one step in milliseconds. `steps` counts where the trace marks none."""
+    """The row with the times of one step in milliseconds. `steps` is used where the trace marks no steps."""
     steps = row.get("steps") or steps
     return row | {f"{name}_ms": row[f"{name}_us"] / steps / 1e3 for name in PHASE_TIMES if f"{name}_us" in row}
