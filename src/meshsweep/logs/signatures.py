@@ -31,6 +31,7 @@ KEYWORDS = (
     *(b"fault", b"xid", b"recogniz", b"not found", b"no such", b"meshsweep: ", b"training", b"net/", b"abort"),
     *(b"qsub: ", b"bad_alloc", b"interrupt", b"terminat", b"exit", b"has lost", b"no module", b"stopiter", b"outofres"),
     *(b"time limit", b"assert", b"stopped", b"expect", b"'train_loss", b"train metrics", b"successfully"),
+    *(b"fatal", b"device handle", b"no space"),
 )
 
 FINISHED = re.compile(

@@ -33,11 +33,22 @@ def _signature(line: str) -> Signature | None:
     return next((signature for signature in SIGNATURES if signature.pattern.search(line)), None)
 
 
+@functools.cache
+def _endings_of_ones() -> list[re.Pattern[str]]:
+    """The patterns of endings with their literal digits as 1. Escapes, classes and counts keep theirs."""
+    token = re.compile(r"\\.|\[(?:\\.|[^\]])*\]|\{[\d,]*\}|(\d)")
+    patterns = (FINISHED, PART_FINISHED, *(signature.pattern for signature in SIGNATURES))
+    return [re.compile(token.sub(lambda match: "1" if match[1] else match[0], each.pattern)) for each in patterns]
+
+
 @functools.lru_cache(maxsize=4096)
 def _is_dull(line_of_ones: bytes) -> bool:
     """Whether a line shows no ending. Its digits are all 1, so that lines differing in numbers share the cache."""
     line = line_at(line_of_ones, 0).rstrip()
-    return not (FINISHED.search(line) or PART_FINISHED.search(line) or _signature(line))
+    finished, part_finished, *failures = _endings_of_ones()
+    if finished.search(line) or part_finished.search(line):
+        return False
+    return bool(HARMLESS.search(line)) or not any(pattern.search(line) for pattern in failures)
 
 
 def _has_step(text: bytes) -> bool:
