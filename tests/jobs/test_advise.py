@@ -17,7 +17,7 @@ from meshsweep import api
 from meshsweep.advice import patch
 from meshsweep.advice.layouts import Neighbourhood, broken_rules
 from meshsweep.commands.advising import Consultation
-from meshsweep.commands.confirming import confirming_sweep
+from meshsweep.commands.confirming import sweep_of_advice
 from meshsweep.commands.question import Site
 from meshsweep.errors import InputError, InputWarning
 from meshsweep.importing.jobs import Supplied, read_job
@@ -241,7 +241,7 @@ def test_an_open_job_is_refused_with_the_options_that_settle_it(tmp_path):
 @pytest.mark.parametrize("name", sorted(set(JOBS) - {"megatron_deepspeed.sh", "titan_older.toml"}))
 def test_the_sweep_begins_with_the_jobs_own_layout_and_has_its_settings(name, tmp_path):
     found = of_example(name)
-    (tmp_path / "sweep.yaml").write_text(text := confirming_sweep(found.advice, Site.of("h100-sxm", {}), "results"))
+    (tmp_path / "sweep.yaml").write_text(text := sweep_of_advice(found.advice, Site.of("h100-sxm", {}), "results"))
     planned = api.plan(tmp_path / "sweep.yaml")
     assert list(planned.run_name[:2]) == [run.name for run in found.advice.runs]
     if name == "megatron.sh":

@@ -10,6 +10,7 @@ import pytest
 from meshsweep import api
 from meshsweep.errors import InputError
 from meshsweep.importing.jobs import Supplied, read_job
+from meshsweep.jobs.header import Request
 from meshsweep.spec.models.counts import parameter_count
 from meshsweep.spec.settings.model_source import find_model
 from meshsweep.trainers.torchtitan.flavors import flavor_shape
@@ -244,3 +245,18 @@ def test_a_config_in_python_is_refused_as_such(tmp_path):
     (tmp_path / "job.sh").write_text("torchrun -m torchtitan.train --module llama3 --config llama3_8b")
     with pytest.raises(InputError, match="Python function"):
         read_job(tmp_path / "job.sh", Supplied())
+
+
+@pytest.mark.parametrize(
+    ("lines", "options"),
+    [
+        ("#PBS -A mine -qgpu\n#PBS -N llama-A100\n#PBS -N big-qwen", {"partition": "gpu", "account": "mine"}),
+        ("#SBATCH --exclusive -K 1", {"exclusive": ""}),
+    ],
+)
+def test_a_schedulers_options_are_whole_words(lines, options):
+    assert Request.of_script(lines).options == options
+
+
+def test_a_range_of_nodes_settles_their_number_only_if_it_holds_one():
+    assert [Request({"nodes": given}).nodes for given in ("2-2", "2-4")] == [2, None]

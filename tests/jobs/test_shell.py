@@ -68,6 +68,11 @@ IDIOMS = {
     "subshells": "A=1; (A=2; show $A); echo x | read A; { B=3; }; show $A $B",
     "redirects": "A=1 && show $A 2>err.txt b && cd . ; show c 2>&1 | cat\nshow d &\nwait",
     "options": "set -- --tp 4 x; while [[ $# -gt 0 ]]; do case $1 in --tp) T=$2; shift 2;; *) shift;; esac; done; show $T",
+    "a local without a value": "A=4; f() { local A; show ${A:-1}; A=2; local A; show $A; }; f; show $A",
+    "increments": "N=2; ((N++)); ((++N)); let --N; let ++N; show $N",
+    "braces": 'for i in {1..8..3} {a,b} x{1,2}.y {3..1}; do show $i; done; show "{a,b}" {a}',
+    "negated patterns": "for S in 1 2; do case $S in [^1]) H=a;; *) H=b;; esac; show $H; done",
+    "a quoted name is unset": 'A=1; B=2; N=B; unset "A" $N; show ${A:-x} ${B:-y}',
     "exports": 'export A=1 B="a b"; export "C=3"; readonly D=4; unset B; set -a; E=5; sh -c \'show $A ${B:-no} $C $E\'',
 }
 
@@ -180,3 +185,10 @@ def test_an_unsettled_value_names_its_line_and_a_variable_settles_it(tmp_path):
 def test_a_script_past_a_limit_is_refused(tmp_path, text, limit):
     with pytest.raises(InputError, match=limit):
         ours(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    "text", ["for a in 1; do for b in 1; do break 2; done; done", "case 1 in 1) A=1 ;& 2) A=2;; esac"]
+)
+def test_a_jump_that_is_not_followed_gives_a_doubt(tmp_path, text):
+    assert "is not followed" in str(ours(tmp_path, f"{text}\nshow").doubts[0])

@@ -94,7 +94,7 @@ def advise(
     """Say whether your own job fits, where its step goes, and what to change in it."""
     from meshsweep.advice.patch import diff
     from meshsweep.commands.advising import Consultation
-    from meshsweep.commands.confirming import confirming_sweep
+    from meshsweep.commands.confirming import sweep_of_advice
     from meshsweep.commands.question import Site
 
     written = [path for path in (patch, sweep, report, output) if path]
@@ -123,5 +123,5 @@ def advise(
         command = f"patch -p1 {'--binary ' * (has_returns)}{elsewhere}< {shlex.quote(str(patch))}"
         say(f"Wrote {patch}. Apply it with: {command}" if content else f"Wrote {patch}, which is empty.")
     if sweep:
-        write_atomic(sweep, confirming_sweep(found.advice, site, f"results-{sweep.stem}"))
+        write_atomic(sweep, sweep_of_advice(found.advice, site, f"results-{sweep.stem}"))
         say(f"Wrote {sweep}. Check it, and start it with: meshsweep run --configfile {shlex.quote(str(sweep))}")

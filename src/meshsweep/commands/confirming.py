@@ -27,7 +27,7 @@ _OF_ONE_JOB = re.compile(
 )
 
 
-def confirming_sweep(advice: Advice, site: Site, results: str) -> str:
+def sweep_of_advice(advice: Advice, site: Site, results: str) -> str:
     """The text of a config whose first runs are the job's own layout and the advised ones."""
     case, run = advice.case, advice.case.run
     if not case.format:
@@ -76,4 +76,4 @@ def _cluster_of(job: Job) -> dict[str, Any]:
     cluster: dict[str, Any] = {name: options.get(name) for name in _OF_CLUSTER} | {"gpu_type": kind and kind[1]}
     cluster["submit_options"] = _as_words(options)
     cluster["launch_options"] = job.launcher and _as_words(job.launcher.srun_options)
-    return {name: value for name, value in cluster.items() if value}
+    return {name: value for name, value in cluster.items() if value and HOLE not in value}

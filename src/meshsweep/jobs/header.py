@@ -24,6 +24,8 @@ def slurm_options(words: Sequence[str]) -> dict[str, str]:
         elif word[:1] == "-" and word[1:2] in _SHORT:
             name = _SHORT[word[1]]
             options[name], name = word[2:], "" if word[2:] else name
+        elif re.match(r"-[A-Za-z]", word):
+            name = ""
         elif name:
             options[name], name = word, ""
     return options
@@ -31,7 +33,7 @@ def slurm_options(words: Sequence[str]) -> dict[str, str]:
 
 def _count(text: str | None) -> int | None:
     """The count in `8`, `a100:8` or `gpu:a100:8`."""
-    match = re.fullmatch(r"(?:[\w.-]+:)*([1-9][0-9]{0,6})", text or "")
+    match = re.fullmatch(r"(?:[\w.-]+:)*([1-9][0-9]{0,6})(?:-\1)?", text or "")
     return int(match[1]) if match else None
 
 
@@ -84,6 +86,6 @@ class Request(NamedTuple):
 
 def _pbs_options(words: Sequence[str]) -> dict[str, str]:
     text = " ".join(words)
-    options = {_OF_PBS[flag]: value for flag, value in re.findall(r"-([qA]) ?(\S+)", text)}
+    options = {_OF_PBS[flag]: value for flag, value in re.findall(r"(?<!\S)-([qA]) ?(\S+)", text)}
     sizes = {"nodes": r"(?:select|nodes)=(\d+)", "gpus-per-node": r":n?gpus=(\d+)"}
     return options | {name: match[1] for name, pattern in sizes.items() if (match := re.search(pattern, text))}

@@ -19,6 +19,7 @@ _PARAMETER = re.compile(r"\$\{?([#!](?=[\w@]))?([A-Za-z_]\w*|\d+|[@*#?$!-])(?:\[
 _OPERATOR = re.compile(r":?[-=+?]|##?|%%?|//?|\^\^?|,,?|:")
 # An escape, or a reference that the grammar left in plain text, as it does in patterns.
 _IN_PLAIN_TEXT = re.compile(rf"\\(.)|\$([A-Za-z_]\w*)|\$\{{(\w+)\}}|({INLINE_COMMENT})|\$[({{]|`", re.DOTALL)
+_BRACES = re.compile(r"([\w./=-]*)\{([\w./,-]+)\}([\w./-]*)")
 _LONGEST_MATCHED = 2000
 _DEEPEST_ARITHMETIC = 10
 
@@ -43,7 +44,21 @@ class _Unsettled(Exception):
 
 
 def pattern_of(parts: list[Part]) -> str:
-    return "".join(glob.escape(part.value.text) if part.is_quoted else part.value.text for part in parts)
+    """For fnmatch, which negates a class only with `!`."""
+    texts = (glob.escape(value.text) if is_quoted else value.text.replace("[^", "[!") for value, is_quoted, _ in parts)
+    return "".join(texts)
+
+
+def _in_braces(text: str) -> list[str]:
+    """The words of `{1..8..2}` or `a{b,c}`. There are none for a text with quotes, variables or further braces."""
+    if not (match := _BRACES.fullmatch(text)):
+        return []
+    choices = match[2].split(",") if "," in match[2] else []
+    if numbers := re.fullmatch(r"(\d{1,3})\.\.(\d{1,3})(?:\.\.([1-9]\d{0,2}))?", match[2]):
+        first, last, step = (int(each or 1) for each in numbers.groups())
+        sign = 1 if first <= last else -1
+        choices = [str(number) for number in range(first, last + sign, sign * step)]
+    return [match[1] + choice + match[3] for choice in choices]
 
 
 def whole(parts: list[Part]) -> Traced:
@@ -70,10 +85,8 @@ class Expander:
         return whole(self.parts(node))
 
     def words(self, node: Node) -> list[Traced]:
-        if numbers := re.fullmatch(r"\{(\d{1,3})\.\.(\d{1,3})\}", self.text_of(node)):
-            first, last = map(int, numbers.groups())
-            step = 1 if first <= last else -1
-            return [Traced.made(str(number)) for number in range(first, last + step, step)]
+        if choices := _in_braces(self.text_of(node)):
+            return [*map(Traced.made, choices)]
         words: list[Traced] = []
         is_open = False
         for value, is_quoted, begins_word in self.parts(node):

@@ -75,6 +75,8 @@ class _Interpreter(Statements):
             self.doubts.append(Unknown("these flags follow the end of a command, and never reach it", words[0].start))
         if name in self.functions:
             return self._call(name, rest)
+        if name in ("break", "continue") and rest and rest[0].text != "1":
+            self.doubts.append(Unknown("a jump out of several loops is not followed", words[0].start))
         if name in ("exit", "return", "break", "continue"):
             raise Jump(name, Unknown(f"the script comes to {name}", words[0].start))
         if (outcome := self._built_in(name, rest)) is not None:

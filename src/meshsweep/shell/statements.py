@@ -19,6 +19,7 @@ MAX_STATEMENTS, MAX_EXPANDED, MAX_NESTING = 10_000, 1_000_000, 100
 SUCCESS = Outcome(True)
 Way = Callable[[], Outcome]
 _ASSIGNMENT = re.compile(r"\s*([A-Za-z_]\w*)\s*(\+\+|--|[-+*/%]?=(?!=))(.*)", re.DOTALL)
+_STEP_BEFORE = re.compile(r"\s*(\+\+|--)\s*([A-Za-z_]\w*)\s*")
 _EXPRESSIONS = ("binary_expression", "unary_expression", "parenthesized_expression")
 
 
@@ -200,8 +201,11 @@ class Statements:
             if not (match := re.match(r"[A-Za-z_]\w*(?=$|\+?=|\[)", word.text)):
                 continue
             name = match[0]
-            if self.hidden and keyword in ("local", "declare", "typeset") and "g" not in flags:
-                self.hidden[-1].setdefault(name, self.state.variables.get(name))
+            is_local = self.hidden and keyword in ("local", "declare", "typeset") and "g" not in flags
+            if is_local and name not in self.hidden[-1]:
+                self.hidden[-1][name] = self.state.variables.get(name)
+                if "=" not in word.text:
+                    self.state.variables.pop(name, None)
             if is_assignment:
                 self._variable_assignment(child)
             elif "=" in word.text:
@@ -214,12 +218,14 @@ class Statements:
         return SUCCESS
 
     def _unset_command(self, node: Node) -> Outcome:
-        for name in map(self.expander.text_of, node.named_children):
-            self.state.variables.pop(name, None)
+        for word in (word for child in node.named_children for word in self.expander.words(child)):
+            self.state.variables.pop(word.text, None)
         return SUCCESS
 
     def calculate(self, expression: Traced) -> Outcome:
         """For `let` and `(( ))`, which may assign."""
+        if before := _STEP_BEFORE.fullmatch(expression.text):
+            expression = Traced.made(before[2] + before[1])
         if match := _ASSIGNMENT.fullmatch(expression.text):
             name, sign = match[1], match[2]
             operand = Traced.made("1") if sign in ("++", "--") else expression[match.start(3) :]
@@ -284,6 +290,8 @@ class Statements:
         def run_from(index: int) -> Outcome:
             if index == len(items):
                 return SUCCESS
+            if items[index].children[-1].type in (";&", ";;&"):
+                self.doubts.append(self.expander.unknown_at(items[index], "falling through a case is not followed"))
             choices = items[index].children_by_field_name("value")
             patterns = [pattern_of(self.expander.parts(choice)) for choice in choices]
             outcome = Outcome(any(fnmatch.fnmatchcase(value.text, pattern) for pattern in patterns))
