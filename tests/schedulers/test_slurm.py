@@ -282,6 +282,9 @@ def test_the_health_check_names_a_node_that_is_really_slow(project):
     project.configure({}, cluster=settings, **sections)
     assert "n2, device 0: matmul slow" in project.run("health", profile="slurm").stdout
     assert (project.results / "health/exclude.txt").read_text() == "n2\n"
+    project.configure({}, cluster=settings | {"exclude_file": "results/health/exclude.txt"}, **sections)
+    project.run("health", profile="slurm")
+    assert (project.results / "health/exclude.txt").read_text() == "n2\n"
     project.configure({"a": scripted()}, cluster=QUICK | {"exclude_file": "results/health/exclude.txt"})
     project.measure(profile="slurm")
     assert "--exclude=n2\n" in (project.folders()[0] / "bench.slurm").read_text()

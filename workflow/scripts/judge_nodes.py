@@ -12,4 +12,5 @@ with logged_to(snakemake.log[0]):
         Task.read(Path(verdict).parent, nodes)
         for verdict, nodes in zip(snakemake.input.verdicts, check["nodes"], strict=True)
     ]
-    print(write_findings(tasks, check["down"], check["tolerance"], Path(snakemake.output.table).parent))
+    folder = Path(snakemake.output.table).parent
+    print(write_findings(tasks, check["down"], check["excluded"], check["tolerance"], folder))

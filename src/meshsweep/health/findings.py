@@ -63,14 +63,16 @@ def judge_readings(readings: Sequence[Row], tolerance: float) -> list[Row]:
     return rows
 
 
-def write_findings(tasks: Sequence[Task], down: Sequence[str], tolerance: float, folder: Path) -> str:
+def write_findings(
+    tasks: Sequence[Task], down: Sequence[str], excluded: Sequence[str], tolerance: float, folder: Path
+) -> str:
     rows = judge_readings([row for task in tasks for row in _readings(task)], tolerance)
     rows += [
         {"node": node, "check": "state", "verdict": "failed", "evidence": "the scheduler has it out of service"}
         for node in down
     ]
     write_atomic(folder / HEALTH_FILE, to_csv(rows, list(HEALTH_COLUMNS)))
-    bad = sorted({row["node"] for row in rows if row["verdict"] in ("slow", "failed")} - {LOCAL_NODE})
+    bad = sorted({row["node"] for row in rows if row["verdict"] in ("slow", "failed")} - {LOCAL_NODE} | {*excluded})
     write_atomic(folder / EXCLUDE_FILE, "".join(f"{node}\n" for node in bad))
     return words_on(rows, folder)
 
@@ -82,5 +84,5 @@ def words_on(rows: Sequence[Row], folder: Path) -> str:
         how = f"{row['share_of_median']:.0%} of its peers' median" if "share_of_median" in row else row.get("evidence")
         lines.append(f"  {where}: {row['check']} {row['verdict']} ({how})")
     count = len({row["node"] for row in rows})
-    head = f"Health of {count} nodes:" if lines else f"Health of {count} nodes: none is slower than its peers."
+    head = f"Health of {count} node{'s' * (count != 1)}:" + ("" if lines else " none is slower than its peers.")
     return "\n".join([head, *lines, f"For cluster.exclude_file: {folder / EXCLUDE_FILE}"])

@@ -39,6 +39,12 @@ def nodes_to_check(setting: Setting) -> list[str]:
     return list(nodes)
 
 
+def excluded_before(setting: Setting, checked: Sequence[str]) -> list[str]:
+    """The nodes that the new list must keep, since it may replace the `exclude_file` that keeps them from the check."""
+    cluster = setting.config.cluster
+    return sorted(set(hostnames(",".join(cluster.exclude))) - set(checked)) if cluster.exclude_file else []
+
+
 def health_tasks(setting: Setting, tasks: Tasks, nodes: Sequence[str], folder: Path) -> list[Task]:
     system, is_local = setting.config.system, setting.backend.name == "local"
     devices, on_gpus = system.gpus_per_node or 1, system.device == "cuda"

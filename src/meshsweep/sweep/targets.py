@@ -101,13 +101,14 @@ def _study(invocation: Invocation, name: str) -> Work:
 
 
 def _health(invocation: Invocation, name: str) -> Work:
-    from meshsweep.health.jobs import health_tasks, nodes_to_check
+    from meshsweep.health.jobs import excluded_before, health_tasks, nodes_to_check
 
     setting, folder = invocation.setting, invocation.tree.health
     nodes = nodes_to_check(setting)
     down, tolerance = setting.backend.broken_nodes(nodes), setting.config.health.tolerance
     tasks = health_tasks(setting, invocation.tasks, [node for node in nodes if node not in down], folder)
-    return Work(tasks, {"nodes": [task.nodes for task in tasks], "down": down, "tolerance": tolerance})
+    findings = {"down": down, "excluded": excluded_before(setting, nodes), "tolerance": tolerance}
+    return Work(tasks, {"nodes": [task.nodes for task in tasks], **findings})
 
 
 class Targets:
