@@ -28,6 +28,7 @@ OURS = ["--gres=gpu:4", "--mem=100M", "--time=20"]
         ([], ["gres", "--mem"], ["--time=20"]),
         (["--mem-per-gpu=9G"], [], ["--gres=gpu:4", "--time=20", "--mem-per-gpu=9G"]),
         (["--gpus-per-node={gpus}", "-t {minutes}"], [], ["--mem=100M", "--gpus-per-node=4", "-t 20"]),
+        (['--comment="run -t 2"'], [], [*OURS, '--comment="run -t 2"']),
         (["--mem-bind=local", "--comment={mine}"], [], [*OURS, "--mem-bind=local", "--comment={mine}"]),
     ],
 )

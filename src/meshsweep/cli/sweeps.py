@@ -38,6 +38,7 @@ def _values_of(option: str, arguments: list[str]) -> list[str]:
         if argument.startswith("-"):
             is_its_turn = name in (option, f"{option}s")
             values += [value] if is_its_turn and value else []
+            is_its_turn &= not value
         elif is_its_turn:
             values.append(argument)
     return values

@@ -12,5 +12,5 @@ def workflow_folder() -> Path:
 
 def find_profile(name: str) -> Path:
     """A name stands for the project's own profile, as `init` writes it, or else for the packaged one."""
-    places = (Path(name), Path("profiles", name), workflow_folder() / "profiles" / name) if name.isalpha() else ()
+    places = (Path(name), Path("profiles", name), workflow_folder() / "profiles" / name) if "/" not in name else ()
     return next((folder for folder in places if (folder / "config.yaml").is_file()), Path(name))

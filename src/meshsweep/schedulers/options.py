@@ -22,6 +22,7 @@ _SAME_AS = {
     "kill-on-bad-exit": ("K",),
 }
 _OUR_NAME = {other: name for name, others in _SAME_AS.items() for other in others}
+_QUOTED = re.compile(r"\"[^\"]*\"|'[^']*'")
 _NAME = re.compile(r"(?:^|\s)(?:-l +(?P<resources>\S+)|--(?P<long>[\w-]+)|-(?P<short>[A-Za-z]))")
 
 
@@ -32,7 +33,7 @@ def _canonical(name: str) -> str:
 def names_in(option: str) -> set[str]:
     """`gres` for `--gpus=4`, `V` for `-V`, and `place` for PBS's `-l place=pack`."""
     names = set()
-    for match in _NAME.finditer(option):
+    for match in _NAME.finditer(_QUOTED.sub("text", option)):
         resources = [part.partition("=")[0] for part in (match["resources"] or "").split(",") if part]
         names.update(resources or [match["long"] or match["short"]])
     return set(map(_canonical, names))

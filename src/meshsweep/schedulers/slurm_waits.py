@@ -53,10 +53,15 @@ def _exceeds_its_limit_alone(job_id: str, cluster: str) -> bool | None:
 
 @functools.lru_cache(maxsize=1024)
 def _fits_its_partition(job_id: str, cluster: str) -> bool:
-    """Whether a partition allows the job's node count. SLURM also says PartitionNodeLimit when nodes are down."""
+    """Whether a partition allows the job's node count. SLURM also says PartitionNodeLimit when nodes are down.
+
+    Raises Unavailable, which is not cached, if the controller does not answer.
+    """
     job = _show("job", job_id, cluster)
     nodes = int(job.get("NumNodes", "0").partition("-")[0])
-    for partition in (_show("partition", name, cluster) for name in job.get("Partition", "").split(",") if name):
+    for partition in (job and _show("partition", name, cluster) for name in job.get("Partition", "").split(",")):
+        if not partition:
+            raise Unavailable("scontrol gives no answer")
         most = [int(count) for key in ("TotalNodes", "MaxNodes") if (count := partition.get(key, "")).isdigit()]
         if most and int(partition.get("MinNodes", 0)) <= nodes <= min(most):
             return True
@@ -71,7 +76,10 @@ def outlook(job_id: str, cluster: str, state: str, reason: str, is_user_running:
     if state in _HELD_STATES or _HOPELESS.search(reason):
         return True, False
     if reason == "PartitionNodeLimit":
-        return not _fits_its_partition(job_id, cluster), False
+        try:
+            return not _fits_its_partition(job_id, cluster), False
+        except Unavailable:
+            return False, False
     if _LIMIT_PER_USER.search(reason):
         is_too_large = _exceeds_its_limit_alone(job_id, cluster) if "Jobs" not in reason else None
         return bool(is_too_large), is_too_large is None and not is_user_running
