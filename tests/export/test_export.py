@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import yaml
@@ -485,3 +486,18 @@ def test_an_exported_job_reads_back_as_its_row(trainer, tmp_path):
     read = read_job(tmp_path / "job/train.slurm", supplied).row
     names = ("trainer", "gpus", "dp", "tp", "micro_batch_size", "global_batch_size", "seq_len", "hidden_size")
     assert {name: read.get(name) for name in names} == {name: row[name] for name in names}
+
+
+@pytest.mark.parametrize(("data", "is_local"), [("teknium/OpenHermes-2.5", False), ("later/texts.jsonl", True)])
+def test_a_dataset_on_the_hub_may_have_a_dot_in_its_name(data, is_local):
+    found = find_trainer("transformers").export_options(Run.from_row(row_of("transformers")), {"data": data}, None)
+    assert found["data"] == (str(Path.cwd() / data) if is_local else data)
+
+
+def test_steps_replace_a_schedule_in_samples_whole(tmp_path):
+    schedule = ["--train-samples", "1000", "--lr-warmup-samples", "10", "--lr-decay-samples", "900"]
+    (tmp_path / "pretrain_gpt.py").touch()
+    config = config_of(tmp_path, "megatron", {"script": "pretrain_gpt.py", "arguments": schedule})
+    export(tmp_path, row_of("megatron"), config=config, steps=50)
+    script = (tmp_path / "job/megatron.sh").read_text()
+    assert "--train-iters 50" in script and "-samples" not in script

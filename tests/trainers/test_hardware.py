@@ -12,7 +12,8 @@ from meshsweep.schedulers.script import environment_lines
 from meshsweep.schedulers.site import Request
 from meshsweep.schedulers.slurm_options import srun
 from meshsweep.spec.settings.cluster import Cluster
-from meshsweep.spec.settings.system import load_system
+from meshsweep.spec.settings.system import System, load_system
+from meshsweep.trainers.hardware import kernel_rules, lacks_multicast
 from meshsweep.trainers.megatron.adapter import MegatronOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore::meshsweep.errors.InputWarning")
@@ -126,3 +127,9 @@ def test_a_line_hides_no_flag_and_no_module():
     )
     assert MEGATRON.doubts(training_of("llama-8B", options={"arguments": "--lr 0.1 --squared-relu"}))
     assert environment_lines(Cluster(modules="cuda/12 nccl"))[0] == "module load cuda/12 nccl"
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H100 80GB", "h100", "nvidia_h100"])
+def test_a_gpu_is_known_however_its_name_is_spelled(name):
+    assert not kernel_rules(System(gpu_model=name))
+    assert lacks_multicast(name.replace("h100", "a100").replace("H100", "A100"))

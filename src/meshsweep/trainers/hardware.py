@@ -11,12 +11,20 @@ from meshsweep.spec.rules import Rule
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import System
 
-_AMD = re.compile(r"(?<![^\W_])(MI\d{2,3}\w?|Instinct|Radeon)(?![^\W_])", re.IGNORECASE)
-_BEFORE_BLACKWELL = re.compile(r"\b(?:G?H[128]00|H20|L40?S?|RTX)\b")
-_HOPPER = re.compile(r"\b(?:G?H[128]00|H20)\b")
-_AMD_BEFORE_MXFP8 = re.compile(r"\bMI3[02]\d\w?\b")
+
+def _named(*names: str) -> re.Pattern[str]:
+    """Finds them as words of a GPU's name, in any case and also between underscores."""
+    return re.compile(rf"(?<![^\W_])(?:{'|'.join(names)})(?![^\W_])", re.IGNORECASE)
+
+
+_AMD = _named(r"MI\d{2,3}\w?", "Instinct", "Radeon")
+_AMD_BEFORE_MXFP8 = _named(r"MI3[02]\d\w?")
+_AMPERE = _named("A[18]00")
+_HOPPER = _named("G?H[128]00", "H20")
+_BEFORE_BLACKWELL = _named("G?H[128]00", "H20", "L40?S?", "RTX")
+_BLACKWELL = _named("G?B[1-3]00", "GB10", "Blackwell")
 # Multicast takes an NVSwitch of Hopper's generation or later. Four-way GH200 nodes have no switch.
-_WITHOUT_MULTICAST = re.compile(r"\b(?:[AV]100|A800|A[346]0+|L40?S?|GH200|PCIe|RTX)\b")
+_WITHOUT_MULTICAST = _named("[AV]100", "A800", "A[346]0+", "L40?S?", "GH200", "PCIe", "RTX")
 _DEEPEP_GROUPS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)
 # DeepEP takes this many ranks in a row for one host, and maps their memory.
 _DEEPEP_HOST = 8
@@ -25,6 +33,10 @@ _HYBRIDEP_MOST_TOKENS = 21_844
 
 def is_amd(gpu_model: str) -> bool:
     return bool(_AMD.search(gpu_model))
+
+
+def is_blackwell(gpu_model: str) -> bool:
+    return bool(_BLACKWELL.search(gpu_model))
 
 
 def lacks_multicast(gpu_model: str) -> bool:
@@ -74,7 +86,7 @@ def dispatcher_rules(system: System) -> list[Rule]:
     node, is_nvidia = system.gpus_per_node or _DEEPEP_HOST, not is_amd(system.gpu_model)
     if system.fast_topology == "pcie":
         return [_under(name, f"{name} needs NVLink", lambda run: False) for name in MERGING_DISPATCHERS]
-    is_ampere = system.generation == "ampere" or "A100" in system.gpu_model
+    is_ampere = system.generation == "ampere" or bool(_AMPERE.search(system.gpu_model))
 
     def near(run: Run) -> int:
         """The ranks of a group that share an NVLink domain, or 0 if a domain's border would cut a group unevenly."""

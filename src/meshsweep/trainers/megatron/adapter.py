@@ -1,5 +1,6 @@
 """NVIDIA's Megatron-LM, through its `pretrain_gpt.py`."""
 
+import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -142,7 +143,7 @@ def flags_of(training: Training) -> list[list[str]]:
 
 def _script_for(shape: Shape, given: str) -> str:
     """A script of another name is the user's own, and is kept."""
-    return given.replace("pretrain_gpt.py", HYBRID_SCRIPT) if is_hybrid(shape) else given
+    return re.sub(r"(?<![^/])pretrain_gpt\.py$", HYBRID_SCRIPT, given) if is_hybrid(shape) else given
 
 
 def _start_variables(run: Run, flag_lines: Sequence[Sequence[str]]) -> dict[str, object]:

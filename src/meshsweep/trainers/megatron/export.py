@@ -14,6 +14,8 @@ from meshsweep.trainers.megatron.flags import Flags, as_words
 
 _OF_A_BENCHMARK = r"mock-data|profile(-.*)?|.*pytorch-profiler.*"
 _LENGTH = "train-(iters|samples)"
+# Megatron refuses these beside --train-iters.
+_SCHEDULE_IN_SAMPLES = "lr-.*-samples"
 
 
 def _without(arguments: Sequence[str], pattern: str) -> list[str]:
@@ -22,7 +24,11 @@ def _without(arguments: Sequence[str], pattern: str) -> list[str]:
 
 def real_arguments(arguments: Sequence[str], real: RealTraining) -> list[str]:
     """The user's own arguments, with marks for the data and the tokenizer if they name none."""
-    replaced = [_OF_A_BENCHMARK, *[_LENGTH] * bool(real.steps), *["pretrained-checkpoint"] * bool(real.weights)]
+    replaced = [
+        _OF_A_BENCHMARK,
+        *[_LENGTH, _SCHEDULE_IN_SAMPLES] * bool(real.steps),
+        *["pretrained-checkpoint"] * bool(real.weights),
+    ]
     kept = _without(arguments, "|".join(replaced))
     given = values_by_name(kept)
     if not DATA_SOURCES & given.keys():

@@ -1,17 +1,13 @@
 """The environment variables that a layout needs under Megatron-LM."""
 
-import re
-
 from meshsweep.spec.layout import Layout
-from meshsweep.trainers.hardware import lacks_multicast
-
-_BLACKWELL = re.compile(r"(?<![^\W_])(G?B[1-3]00|GB10|Blackwell)(?![^\W_])", re.IGNORECASE)
+from meshsweep.trainers.hardware import is_blackwell, lacks_multicast
 
 
 def default_variables(layout: Layout, gpu_model: str, is_recipe: bool) -> dict[str, str]:
-    variables, is_blackwell = {}, _BLACKWELL.search(gpu_model)
+    variables = {}
     # Megatron insists on 1 here, so that a transfer starts before the kernel that hides it. Its FSDP refuses 1.
-    if (layout.tp > 1 or layout.cp > 1) and layout.zero_stage < 2 and not is_blackwell:
+    if (layout.tp > 1 or layout.cp > 1) and layout.zero_stage < 2 and not is_blackwell(gpu_model):
         variables["CUDA_DEVICE_MAX_CONNECTIONS"] = "1"
     if layout.ep_overlap:
         # Two micro-batches' streams must run side by side.
@@ -23,7 +19,7 @@ def default_variables(layout: Layout, gpu_model: str, is_recipe: bool) -> dict[s
         # Otherwise Transformer Engine raises. With it, the overlap's buffers are shared by CUDA IPC.
         variables["UB_SKIPMC"] = "1"
     if is_recipe:
-        variables |= {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if is_blackwell else {}
+        variables |= {"CUDA_DEVICE_MAX_CONNECTIONS": "32"} if is_blackwell(gpu_model) else {}
         # Multiprocessors that the norms leave free for communication.
         variables |= dict.fromkeys(("NVTE_FWD_LAYERNORM_SM_MARGIN", "NVTE_BWD_LAYERNORM_SM_MARGIN"), "20")
         variables["PYTORCH_CUDA_ALLOC_CONF"] = "${PYTORCH_ALLOC_CONF:-expandable_segments:True}"

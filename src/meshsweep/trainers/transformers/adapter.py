@@ -44,6 +44,8 @@ from meshsweep.trainers.transformers.settings import (
 
 _STEP = r"timed step (\d{1,9}): ((?:\w+=\S+ ?){5})"
 _ALLOCATOR = 'export PYTORCH_ALLOC_CONF="${PYTORCH_ALLOC_CONF:-${PYTORCH_CUDA_ALLOC_CONF:-expandable_segments:True}}"\n'
+# Our script takes any other name for a folder, or for a dataset on the hub.
+_DATA_FILES = (".jsonl", ".json", ".parquet", ".txt")
 _HARMLESS_IN_LORA = ("lora_alpha", "use_rslora", "init_lora_weights")
 _VERSION_CHECK = """import transformers
 if not hasattr(transformers.TrainingArguments, "activation_checkpointing"):
@@ -251,7 +253,7 @@ class Transformers(Trainer):
     def export_options(self, run: Run, given: Mapping[str, Any], folder: Path | None) -> Mapping[str, Any]:
         """The job starts in another folder, so a path of the user's becomes absolute."""
         data = given.get("data")
-        is_local = isinstance(data, str) and (Path(data).exists() or (Path(data).suffix and "://" not in data))
+        is_local = isinstance(data, str) and (Path(data).exists() or (data.endswith(_DATA_FILES) and "://" not in data))
         return {**given, "data": str(Path(str(data)).expanduser().absolute())} if is_local else given
 
     def layout_flags(self, training: Training) -> str:

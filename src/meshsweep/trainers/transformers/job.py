@@ -264,7 +264,7 @@ class TrainerJob(JobFormat):
         numbers = {key: _number(job, key) for key in _OF_OPTIMIZER}
         options = {"training_arguments": {key: value for key, value in numbers.items() if value is not None}}
         alpha = _number(job, "lora_alpha") if run.layout.lora_rank else None
-        return options | ({"lora": {"lora_alpha": int(alpha)}} if alpha else {})
+        return options | ({"lora": {"lora_alpha": int(alpha) if alpha.is_integer() else alpha}} if alpha else {})
 
 
 def _number(job: Job, key: str) -> float | None:
