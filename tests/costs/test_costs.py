@@ -20,6 +20,8 @@ from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
 from meshsweep.spec.settings.system import load_system
+from meshsweep.spec.settings.targets import LayerCosts
+from meshsweep.spec.settings.validation import validate
 from meshsweep.spec.tables.csv_files import read_own_csv, write_run_table
 
 
@@ -178,3 +180,8 @@ def test_the_memory_model_agrees_with_real_ranks():
     runs = cases(16, seed=1)
     errors = errors_on_real_ranks(runs)
     assert errors.mean() < 0.03
+
+
+def test_a_model_whose_layers_the_built_in_trainer_lacks_is_refused_before_any_job():
+    with pytest.raises(InputError, match="built-in trainer cannot"):
+        validate(LayerCosts, {"model": "nemotron-h-tiny", "micro_batch_size": 1, "seq_len": 64})

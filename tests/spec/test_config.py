@@ -11,6 +11,7 @@ from meshsweep.launch.resolved import settle
 from meshsweep.plan.candidates import find_candidates
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.settings.config import Config
+from meshsweep.spec.settings.experiment import Experiment
 from meshsweep.spec.settings.loading import load_config
 from meshsweep.spec.settings.validation import validate
 
@@ -134,3 +135,17 @@ def test_a_shape_may_hold_every_shape_column_of_the_run_table(project):
 def test_run_names_a_config_that_snakemake_would_trip_over(project):
     (project.folder / "sweep.yaml").write_text("experiments:\n\ta: 1\n")
     assert "sweep.yaml: line 2" in project.run(code=2).stderr
+
+
+_SMALL = {"model": "llama-tiny", "gpus": 2, "seq_len": 32, "global_batch_size": 8}
+
+
+def test_a_range_from_zero_is_stored_as_it_was_given():
+    experiment = validate(Experiment, _SMALL | {"zero_stage": {"min": 0, "max": 2}})
+    assert experiment.model_dump(mode="json")["zero_stage"] == {"min": 0, "max": 2}
+
+
+@pytest.mark.parametrize("key", ["verify", "profiler", "dry_run"])
+@pytest.mark.parametrize("value", [True, False])
+def test_a_switch_may_be_text_as_snakemake_gives_nested_values(key, value):
+    assert validate(Experiment, _SMALL | {key: str(value).lower()}) == validate(Experiment, _SMALL | {key: value})

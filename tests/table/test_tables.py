@@ -15,8 +15,9 @@ from meshsweep.importing.sources import import_rows, raise_it
 from meshsweep.spec.layout import Layout
 from meshsweep.spec.models.families import PRESETS
 from meshsweep.spec.run import Run
+from meshsweep.spec.settings.system import load_system
 from meshsweep.spec.tables.csv_files import write_run_table
-from meshsweep.table.run_table import read_run_table
+from meshsweep.table.run_table import completed, read_run_table
 
 
 def row_of(step_time_s, status="completed", **layout):
@@ -207,3 +208,15 @@ def test_tables_of_nothing_but_layouts_and_step_times_are_compared(project):
     for name, time_s in (("old", 1), ("new", 2)):
         (project.folder / f"{name}.csv").write_text(f"dp,seq_len,step_time_s\n2,8,{time_s}\n2,16,5\nTotal,24,6\n")
     assert [row["change_pct"] for row in project.table("compare", "old.csv", "new.csv", code=1)] == ["-50.0"]
+
+
+def test_a_row_that_contradicts_its_batch_has_a_doubt():
+    row = row_of(1.0)
+    assert "doubt" not in completed(row)
+    assert "its global batch is not" in completed(row | {"global_batch_size": 512})["doubt"]
+
+
+def test_a_rows_own_peak_is_not_called_the_systems():
+    system = load_system({"peak_tflops": 100})
+    assert completed(row_of(1.0), system)["peak_source"] == "system"
+    assert "peak_source" not in completed(row_of(1.0) | {"peak_tflops": 5}, system)

@@ -136,7 +136,7 @@ class CostModel:
         """Whether the run's layout and trainer are those of the benchmark, which spreads experts over tp."""
         layout, about = run.layout, self.about
         is_same_way = (run.dtype, layout.attention, layout.fp8) == (about["dtype"], about["attention"], "none")
-        is_same_way &= layout.tp == 1 or layout.tp_mode == about["tp_mode"]
+        is_same_way &= layout.tp == 1 or (layout.tp_mode == about["tp_mode"] and not layout.tp_overlap)
         is_same_way &= (layout.recompute_layers, layout.offload, layout.mode) == (0, "none", PRETRAINING)
         if run.shape.num_experts:
             is_same_way &= (layout.ep, layout.expert_tp, layout.routing) == (layout.tp, 1, "balanced")

@@ -1,6 +1,8 @@
 """Statuses of a run, and the causes of those that did not complete."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from meshsweep.spec.secrets import without_secrets
 
@@ -32,3 +34,8 @@ class Verdict:
     @staticmethod
     def failure(cause: str, evidence: str) -> "Verdict":
         return Verdict(STATUS_OF_CAUSE[cause], cause, without_secrets(evidence))
+
+
+def is_device_oom(row: Mapping[str, Any]) -> bool:
+    """An imported run may name no cause, and is then taken to have filled its device."""
+    return bool(row.get("status") == "oom" and row.get("cause") != "host_oom")

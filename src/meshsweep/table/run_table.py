@@ -160,7 +160,7 @@ def completed(row: Row, system: System | None = None) -> Row:
         if step_time_s := row.get("step_time_s") or (rate and run.tokens_per_step / rate):
             described = system.described_peak_tflops(run.precision) if system else None
             derived |= rates(run, step_time_s, row.get("peak_tflops") or described)
-            derived["peak_source"] = "system" if described else None
+            derived["peak_source"] = "system" if described and not row.get("peak_tflops") else None
         derived["capacity_gib"] = system and system.memory_gib
     if "gpus" not in row and row.get("dp"):
         derived["gpus"] = math.prod(row.get(axis, 1) for axis in ("dp", "tp", "pp", "cp"))

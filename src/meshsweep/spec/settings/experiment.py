@@ -107,31 +107,31 @@ class DataSection(Section):
         return self
 
 
-def _parse_profiler(given: Any) -> Any:
-    return {} if given is True else None if given is False else given
-
-
-def _parse_dry_run(given: Any) -> Any:
-    if given == "device":
-        return given
+def _as_switch(given: Any) -> Any:
+    """A boolean for what spells one, since Snakemake's `--config` gives nested values as text. Else it is kept."""
     try:
         return TypeAdapter(bool).validate_python(given)
     except ValueError:
-        raise ValueError(f"expected true, false or device, not {shown(given)}") from None
+        return given
+
+
+def _parse_profiler(given: Any) -> Any:
+    given = _as_switch(given)
+    return {} if given is True else None if given is False else given
+
+
+def _switch_or(word: str) -> BeforeValidator:
+    def parse(given: Any) -> Any:
+        if (value := _as_switch(given)) not in (True, False, word):
+            raise ValueError(f"expected true, false or {word}, not {shown(given)}")
+        return value
+
+    return BeforeValidator(parse)
 
 
 def _is_true(given: Any) -> bool:
     """False for a value that is no boolean, which is refused later, when its key is validated."""
-    try:
-        return TypeAdapter(bool).validate_python(given)
-    except ValueError:
-        return False
-
-
-def _parse_verify(given: Any) -> Any:
-    if given not in (True, False, "layers"):
-        raise ValueError(f"expected true, false or layers, not {shown(given)}")
-    return given
+    return _as_switch(given) is True
 
 
 class _Workload(Section):
@@ -220,13 +220,13 @@ class Experiment(_WithAxes):
     """The tokens of the real training, for its days and GPU-hours at each GPU count."""
     deadline_days: Positive | None = None
     """With `train_tokens`, picks the cheapest GPU count that is done in time."""
-    dry_run: Annotated[bool | Literal["device"], BeforeValidator(_parse_dry_run)] = False
+    dry_run: Annotated[bool | Literal["device"], _switch_or("device")] = False
     """Makes a dry run of each run first, and skips those that cannot fit. `device` makes it a job on one GPU."""
     fallback: bool = True
     """After a run is out of device memory, tries the same global batch with less memory."""
     earlier_results: Several[ExistingPath] = ()
     """Whatever `meshsweep import` reads. Runs that these hold as completed or out of memory are not run again."""
-    verify: Annotated[bool | Literal["layers"], BeforeValidator(_parse_verify)] = False
+    verify: Annotated[bool | Literal["layers"], _switch_or("layers")] = False
     """Compares each layout's losses and gradient norms with a reference's. `layers` also finds the first to differ."""
 
     all_axes: bool = False

@@ -49,6 +49,8 @@ class LayerCosts(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "LayerCosts":
+        if self.model.shape.layer_stack:
+            raise KeyProblem("model", "the built-in trainer cannot build this model's layers, so they cannot be timed")
         keys = [key for key in ("tp", "micro_batch_size", "seq_len", "decoder_seq_len") if getattr(self, key)]
         for key, counts in ((key, getattr(self, key)) for key in keys):
             if not counts.doublings() or (not counts.listed and counts.high == MAX_COUNT):

@@ -93,7 +93,7 @@ _COUNTS_SCHEMA = WithJsonSchema(
     }
 )
 _COUNTS_AS_TYPED = PlainSerializer(
-    lambda counts: "all" if counts.is_all else list(counts.listed) or {"min": counts.low or 1, "max": counts.high}
+    lambda counts: "all" if counts.is_all else list(counts.listed) or {"min": counts.low, "max": counts.high}
 )
 
 Count = Annotated[int, BeforeValidator(parse_count), WithJsonSchema(_COUNT_SCHEMA)]
