@@ -101,7 +101,6 @@ def test_our_own_gradients_of_the_norm_and_the_loss():
     expected = torch.nn.functional.cross_entropy(
         torch.nn.RMSNorm.forward(norm, x).flatten(0, 1), targets.flatten(), reduction="sum"
     )
-    for is_fused in (False, True):
-        loss = CrossEntropy(0, None, is_fused, is_compiled=False)(norm(x), targets)
-        found, wanted = (torch.autograd.grad(own, (x, norm.weight), retain_graph=True) for own in (loss, expected))
-        torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)
+    loss = CrossEntropy(0, None, is_compiled=False)(norm(x), targets)
+    found, wanted = (torch.autograd.grad(own, (x, norm.weight), retain_graph=True) for own in (loss, expected))
+    torch.testing.assert_close(found, wanted, rtol=1e-4, atol=1e-5)

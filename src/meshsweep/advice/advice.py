@@ -6,7 +6,7 @@ from typing import NamedTuple
 from meshsweep.advice.case import Case
 from meshsweep.advice.layouts import Neighbourhood, Outlook, broken_rules
 from meshsweep.advice.symptoms import symptoms
-from meshsweep.plan.optimum import fastest
+from meshsweep.plan.optimum import NARROW_BEAM, fastest
 from meshsweep.plan.space import Space, experiment_of
 from meshsweep.predict.prediction import gain_interval, predict_rows
 from meshsweep.search.best import predicted_rows
@@ -22,7 +22,6 @@ ADVICE_COLUMNS: dict[str, type] = {
 }
 # A job is far slower than predicted beyond its interval, or else from this ratio on.
 _FAR_SLOWER = 1.5
-_NARROW_BEAM = 4
 
 
 class Step(NamedTuple):
@@ -66,7 +65,7 @@ def _other_remedies(space: Space) -> str:
     remedies: list[str] = []
     for axis in (axis for axis in ("zero_stage", "offload", "tp", "pp") if axis in space.limits and not remedies):
         wider = replace(space, limits={name: values for name, values in space.limits.items() if name != axis})
-        if (ranking := fastest(wider, beam=_NARROW_BEAM).ranking) and ranking[0].fits:
+        if (ranking := fastest(wider, beam=NARROW_BEAM).ranking) and ranking[0].fits:
             remedies.append(f"with {axis}: {getattr(ranking[0].run.layout, axis)}, which you must set up yourself")
     remedies += [f"on {enough.run.layout.gpus} GPUs"] if (enough := fewest_gpus(space)) else []
     others = f"It would fit {'; or '.join(remedies)}" if remedies else "Nor does a larger GPU count help"

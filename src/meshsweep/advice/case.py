@@ -14,6 +14,7 @@ from meshsweep.predict.habits import given_habits, habits_of, with_habits
 from meshsweep.predict.prediction import predict
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.system import System
+from meshsweep.spec.status import is_device_oom
 from meshsweep.trainers.job_format import JobFormat
 
 # A job that ran out of memory, though predicted to fit, is taken to need this share of the device.
@@ -39,7 +40,7 @@ class Case:
 
     @property
     def is_out_of_memory(self) -> bool:
-        return self.row.get("status") == "oom" and self.row.get("cause") != "host_oom"
+        return is_device_oom(self.row)
 
     @functools.cached_property
     def tuning(self) -> tuple[dict[str, Any], dict[str, float]]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from meshsweep.errors import InputError
 from meshsweep.predict.machine import is_cpu, missing_for_time, require_figures
+from meshsweep.spec.models.shape import Precision
 from meshsweep.spec.settings.system import System, load_system
 
 AnySystem = str | os.PathLike[str] | Mapping[str, Any] | System
@@ -29,7 +30,7 @@ def with_explicit_device(system: System) -> System:
     return system.model_copy(update={"device": "cpu" if is_cpu(system) else "cuda"})
 
 
-def require_time_figures(system: System, precision: str) -> None:
+def require_time_figures(system: System, precision: Precision) -> None:
     if missing := missing_for_time(system, precision):
         raise InputError(
             f"system {system.name} lacks {missing}; name a GPU's preset, a fitted system or a results folder"

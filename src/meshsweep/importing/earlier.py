@@ -10,6 +10,7 @@ from meshsweep.spec.records import from_plain
 from meshsweep.spec.run import Row, Run
 from meshsweep.spec.settings.config import Config
 from meshsweep.spec.soundness import doubt_of
+from meshsweep.spec.status import is_device_oom
 from meshsweep.spec.tables.columns import RESULT
 
 _NOT_CARRIED = ("attempts", "fallback_of", "repeat", "parity", "parity_error", "parity_reference")
@@ -54,6 +55,6 @@ class Earlier:
 
 
 def _is_a_result(row: Row) -> bool:
-    is_out_of_memory = row.get("status") == "oom" and row.get("cause") != "host_oom"
+    is_out_of_memory = is_device_oom(row)
     is_timed = row.get("status") == "completed" and bool(row.get("tok/s/gpu"))
     return (is_out_of_memory or is_timed) and not doubt_of(row) and row.get("parity") != "mismatch"

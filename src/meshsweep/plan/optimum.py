@@ -22,6 +22,8 @@ from meshsweep.spec.run import Run
 
 # Each round rates the neighbours of `_BEAM` layouts. Few may share a mesh, which keeps the beam diverse.
 _BEAM, _OF_ONE_MESH, _ROUNDS = 24, 2, 10
+# For side questions, where a good layout is enough.
+NARROW_BEAM = 4
 # `refined` continues an earlier search with a smaller beam, and also starts from layouts that nearly fitted.
 _SHORT_BEAM, _SHORT_ROUNDS, _NEAR_MISSES, _NEARLY_FITS = 6, 4, 300, 1.3
 # A layout that does not fit may still lead to one that does. Each 1% of excess memory costs this many % of time.

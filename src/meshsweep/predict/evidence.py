@@ -8,6 +8,7 @@ from typing import NamedTuple
 from meshsweep.predict.prediction import why_unpredictable
 from meshsweep.spec.run import BUILT_IN_TRAINER, Row, Run
 from meshsweep.spec.soundness import doubt_of
+from meshsweep.spec.status import is_device_oom
 
 RING_PASSES = {"all_reduce": 2, "all_gather": 1, "reduce_scatter": 1}
 
@@ -39,7 +40,7 @@ class Evidence:
     def of(results: Iterable[tuple[Run, Mapping[str, object]]], network: Sequence[Row] = ()) -> "Evidence":
         sound = [(run, row) for run, row in results if not (why_unpredictable(run) or doubt_of(row))]
         times_s = [(run, time_s) for run, row in sound if (time_s := step_time_of(run, row))]
-        failed = [run for run, row in sound if row.get("status") == "oom" and row.get("cause") != "host_oom"]
+        failed = [run for run, row in sound if is_device_oom(row)]
         completed = [(run, row) for run, row in sound if row.get("status", "completed") == "completed"]
         peaks = [peak for run, row in completed if (peak := _peak_of(run, row, "peak_memory_gib", "peak_reserved_gib"))]
         untimed = [run for run, row in completed if row.get("status") and not step_time_of(run, row)]

@@ -20,7 +20,7 @@ def _square(rows: Sequence[Row], best: Row | None, winner: Row | None) -> dict[s
     if best and winner:
         share = best["tok/s/gpu"] / winner["tok/s/gpu"]
         kind = "predicted" if best["status"] == PREDICTED else "result"
-        found = {"kind": kind, "text": f"{best['tok/s/gpu']:,.0f}", "share": share, "run": best[NUMBER]}
+        found = {"kind": kind, "text": f"{best['tok/s/gpu']:,.0f}", "share": share}
         # The map's caption gives the winner's source.
         notes = [source_of(best)] if source_of(best) != source_of(winner) else []
         notes += [f"with ep {best['ep']}"] if best.get("ep", 1) > 1 else []
@@ -28,10 +28,10 @@ def _square(rows: Sequence[Row], best: Row | None, winner: Row | None) -> dict[s
     if len(failed) + len(too_large) == len(rows):
         kind, text = ("oom", "out of memory") if failed else ("oom predicted", "predicted too large")
         counts = counts if failed and too_large else [f"all {len(rows)} runs"] * (len(rows) > 1)
-        return {"kind": kind, "text": text, "run": (failed or too_large)[0][NUMBER], "notes": counts}
+        return {"kind": kind, "text": text, "notes": counts}
     other = next(row for row in rows if row.get("status") != "oom" and not (is_untried(row) and is_too_large(row)))
     text = "not run" if is_untried(other) else "unsound" if other["status"] == "completed" else other["status"]
-    return {"kind": "none", "text": text, "run": other[NUMBER], "notes": counts}
+    return {"kind": "none", "text": text, "notes": counts}
 
 
 def layout_map(rows: Sequence[Row], candidates: Sequence[Row]) -> list[dict[str, Any]]:

@@ -16,6 +16,7 @@ from meshsweep.results.untried import is_too_large, is_untried
 from meshsweep.results.words import layout_words, model_title
 from meshsweep.spec.run import BUILT_IN_TRAINER, Row
 from meshsweep.spec.settings.system import PRESETS, System
+from meshsweep.spec.status import is_device_oom
 from meshsweep.spec.tables.columns import PREDICTION, RESULT
 
 # The key of a row's index in the table. No column can have this name, since headers are stripped of spaces.
@@ -41,7 +42,7 @@ def _outcome(row: Row) -> str:
     """What a reader must know before any figure: that the run failed, or that its prediction was wrong."""
     status, fits, chance = row.get("status"), row.get("predicted_fits"), row.get("predicted_fit_chance")
     odds = f", and gave it a {min(chance, 0.99):.0%} chance of fitting" if chance is not None else ""
-    if status == "oom" and row.get("cause") != "host_oom":
+    if is_device_oom(row):
         foreseen = {
             True: f" The prediction below was wrong: it said that the run fits{odds}.",
             False: " That was predicted.",

@@ -137,8 +137,8 @@ def fairness_warnings(rows: Sequence[Row]) -> list[str]:
     warnings = mixed_hardware(rows)
     if slowed := [row.get("run_name", "?") for row in rows if row.get("alloc_retries")]:
         warnings.append(
-            f"In {len(slowed)} runs, such as {slowed[0]}, memory was so full that the allocator had to free its cache "
-            "during timed steps (alloc_retries). They were slowed by it, and are close to running out."
+            f"In {len(slowed)} of the runs, such as {slowed[0]}, memory was so full that the allocator had to free its "
+            "cache during timed steps (alloc_retries). Such a run is slowed by it, and is close to running out."
         )
     native = [row for row in rows if (row.get("trainer"), row.get("status")) == (BUILT_IN_TRAINER, "completed")]
     # 0.1.0 did not record the kernel.

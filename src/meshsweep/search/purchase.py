@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from meshsweep.errors import InputError
-from meshsweep.plan.optimum import fastest
+from meshsweep.plan.optimum import NARROW_BEAM, fastest
 from meshsweep.plan.space import on_gpus
 from meshsweep.predict.reasons import terms_of
 from meshsweep.predict.step_time import COMPUTE_TERMS
@@ -17,7 +17,6 @@ from meshsweep.spec.settings.values import parse_count
 
 # Sizes nearby are tried where a step loses this share, and named where a GPU does this much more with them.
 _WASTEFUL, _MUCH_BETTER = 0.25, 0.15
-_NARROW_BEAM = 4
 
 
 @dataclass(frozen=True)
@@ -114,7 +113,7 @@ def nearby_sizes(answer: Answer) -> str:
     gains = {}
     for count, batch in [*((gpus, each) for each in batches), *((each, samples) for each in counts)]:
         ranking = fastest(
-            replace(space, start=on_gpus(space.start, space.system, count, batch)), beam=_NARROW_BEAM
+            replace(space, start=on_gpus(space.start, space.system, count, batch)), beam=NARROW_BEAM
         ).ranking
         if ranking and ranking[0].fits:
             gains[count, batch] = batch * run.seq_len / count / ranking[0].step_time_s / row["predicted_tok/s/gpu"] - 1

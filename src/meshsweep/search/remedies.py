@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from meshsweep.files import GIB
-from meshsweep.plan.optimum import Found, Rated, fastest, refined
+from meshsweep.plan.optimum import NARROW_BEAM, Found, Rated, fastest, refined
 from meshsweep.plan.space import Space, experiment_of, on_gpus
 from meshsweep.predict.machine import is_cpu, missing_for_time
 from meshsweep.predict.prediction import predict, why_unpredictable
@@ -26,7 +26,7 @@ _ADVISED, _WORTH_SAYING = 3, 0.05
 # Gradients in bf16 are named from this gain on.
 _WORTH_NAMING = 0.01
 # Between two powers of two, at most this many GPU counts are tried, each by a quick search.
-_COUNTS_BETWEEN, _NARROW_BEAM = 16, 4
+_COUNTS_BETWEEN = 16
 _OTHER_TRAININGS: tuple[dict[str, Any], ...] = (
     *({"optimizer": "adamw_bf16"}, {"optimizer": "adamw_8bit"}, {"master_weights": False}),
     *({"lora_rank": 16}, {"lora_rank": 16, "frozen_bits": 4}),
@@ -38,7 +38,7 @@ def fewest_gpus(space: Space) -> Rated | None:
     """A layout that fits on the fewest GPUs above the space's own. Above one node, it tries whole nodes."""
 
     def fitting(gpus: int) -> Rated | None:
-        ranking = fastest(replace(space, start=on_gpus(space.start, space.system, gpus)), beam=_NARROW_BEAM).ranking
+        ranking = fastest(replace(space, start=on_gpus(space.start, space.system, gpus)), beam=NARROW_BEAM).ranking
         return ranking[0] if ranking and ranking[0].fits else None
 
     too_few, node = space.start.layout.gpus, space.system.gpus_per_node or 1
@@ -67,7 +67,7 @@ def numerics_that_fit(space: Space) -> str:
     start, found, same = space.start, [], ""
     if start.trainer != FINE_TUNING_TRAINER and not is_cpu(space.system):
         run = replace(start, trainer=FINE_TUNING_TRAINER)
-        ranking = fastest(Space(run, space.system, experiment_of(run)), beam=_NARROW_BEAM).ranking
+        ranking = fastest(Space(run, space.system, experiment_of(run)), beam=NARROW_BEAM).ranking
         if ranking and ranking[0].fits and ranking[0].run.layout.offload != "none":
             same = f"; trainer: {FINE_TUNING_TRAINER} would fit here with offload: {ranking[0].run.layout.offload}"
     for changes in _OTHER_TRAININGS:
@@ -81,7 +81,7 @@ def numerics_that_fit(space: Space) -> str:
                 replace(space, start=run) if trainer == start.trainer else Space(run, space.system, experiment_of(run))
             )
             is_possible = changes.keys() <= find_trainer(trainer).axes
-            if is_possible and (ranking := fastest(other, beam=_NARROW_BEAM).ranking) and ranking[0].fits:
+            if is_possible and (ranking := fastest(other, beam=NARROW_BEAM).ranking) and ranking[0].fits:
                 named = (name for name in changes if getattr(layout, name) != getattr(start.layout, name))
                 values = " and ".join(f"{name}: {str(getattr(layout, name)).lower()}" for name in named)
                 found.append(values + f" (trainer: {trainer})" * (trainer != start.trainer))
@@ -136,7 +136,7 @@ def why_nothing_fits(runs: Sequence[Run], system: System, experiment: Experiment
 
 def _faster_elsewhere(runs: Sequence[Run], best: Run, time_s: float, system: System, experiment: Experiment) -> str:
     space = Space(best, system, experiment)
-    rated = fastest(space, [best.layout], _NARROW_BEAM).ranking[0]
+    rated = fastest(space, [best.layout], NARROW_BEAM).ranking[0]
     if not rated.fits or time_s < rated.step_time_s * (1 + _WORTH_SAYING):
         return ""
     found = _with_fewest_changes(space, rated.run, best, rated.step_time_s * 1.005)

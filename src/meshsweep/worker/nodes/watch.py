@@ -161,7 +161,8 @@ class Watch:
         self._drain(0)
         for rank in failed:
             code = rank.exit_code or 0
-            how = f"exited with code {code}" if code > 0 else f"was killed by {signal.Signals(-code).name}"
+            name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
+            how = f"exited with code {code}" if code > 0 else f"was killed by {name}"
             if code == -signal.SIGKILL and _host_oom_kills() > self._host_oom_kills:
                 how += " after an oom-kill event"
             _say(f"meshsweep: rank {rank.rank} {how}")

@@ -48,7 +48,6 @@ class CrossEntropy:
 
     first_token: int  # of this rank's part of the vocabulary
     group: Any
-    is_fused: bool
     is_compiled: bool
 
     def __call__(self, logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,7 @@ from meshsweep.worker.training.stage import Stage
 
 def cross_entropy_for(run: Run, share: Share, mesh: Mesh) -> CrossEntropy:
     group = mesh.tp.get_group() if run.layout.tp > 1 and not share.reads_images else None
-    return CrossEntropy(share.vocabulary.start, group, run.layout.fused_loss, run.layout.compile)
+    return CrossEntropy(share.vocabulary.start, group, run.layout.compile)
 
 
 class Trainer:
