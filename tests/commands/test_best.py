@@ -149,7 +149,7 @@ def test_the_command_compares_systems_and_gives_costs(project):
     ratio = float(new["predicted_tok/s/gpu"]) / float(old["predicted_tok/s/gpu"])
     assert float(new["speed_ratio"]) == pytest.approx(ratio, rel=1e-3) and f"b200 {ratio:.2f}" in done.stderr
     assert float(new["cost_to_train"]) == pytest.approx(5e12 / float(new["predicted_tok/s/gpu"]) / 3600, rel=1e-3)
-    assert "because a step spends" in done.stderr and "Predictions from defaults" in done.stderr
+    assert "ms a step: " in done.stderr and "Predictions from defaults" in done.stderr
 
 
 @pytest.mark.slow
