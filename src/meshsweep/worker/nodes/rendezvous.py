@@ -66,13 +66,22 @@ class Rendezvous:
 
     def _exchange(self, announced: str, timeout_s: float) -> list[str]:
         self.post(f"node-{self._node}", announced)
-        names = [f"node-{node}" for node in range(self._nodes)]
+        places = [(self._folder / name).read_text() for name in self._wait_for_all("node", timeout_s)]
+        # Node 0 removes the folder when its ranks end, which may be before a slow node has read it.
+        self.post(f"met-{self._node}", "yes")
+        if self._node == 0:
+            self._wait_for_all("met", timeout_s)
+        return places
+
+    def _wait_for_all(self, kind: str, timeout_s: float) -> list[str]:
+        """Waits until every node has made its post of this kind, and gives their names."""
+        names = [f"{kind}-{node}" for node in range(self._nodes)]
         deadline = time.monotonic() + timeout_s
         while missing := set(names) - self._posted():
             if time.monotonic() > deadline:
                 sys.exit(f"{HANG_MARK} {len(missing)} of {self._nodes} nodes did not start in {timeout_s:g} s")
             time.sleep(_POLL_S)
-        return [(self._folder / name).read_text() for name in names]
+        return names
 
     def have_all_left(self) -> bool:
         """Whether every node has called `leave`. Node 0 removes the folder when it goes."""
