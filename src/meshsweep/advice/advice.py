@@ -103,9 +103,10 @@ def advise(case: Case, count: int) -> Advice:
     predicted = predicted_rows([each.run for each in found], near.space)
     for rank, each in enumerate(found, 1):
         changes, gain = step(start, each)
-        low, high = (ratio(own_s, own_s / end) for end in gain_interval(own_s / each.step_time_s))
+        ends = gain_interval(own_s / each.step_time_s)
+        low, high = (ratio(own_s, own_s / end) for end in ends)
         # At best the unexplained time shrinks with the rest, as that of a slow GPU or link would.
-        high = max(high, float(gain_interval(own_s / each.step_time_s)[1]))
+        high = max(high, float(ends[1]))
         figures = {"speed_ratio": gain, "speed_ratio_low": low, "speed_ratio_high": high, "changes": changes}
         rows.append(
             predicted[each.run] | figures | {"rank": rank, "expected_step_time_s": own["expected_step_time_s"] / gain}

@@ -53,6 +53,11 @@ def allowed_values(case: Case) -> dict[str, Sequence[Any] | None]:
     return {name: opened.get(name, (getattr(run.layout, name),)) for name in FREE_AXES}
 
 
+def canonical(run: Run) -> Run:
+    """The run as a plan would spell it."""
+    return as_its_trainer_runs(run.with_layout(run.layout.collapsed(run.shape)), experiment_of(run))
+
+
 def broken_rules(case: Case, run: Run | None = None) -> list[Rule]:
     """The trainer's rules that a run does not keep. By default, that is the job itself."""
     experiment = experiment_of(case.run)

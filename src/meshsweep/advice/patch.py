@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from meshsweep.advice.layouts import canonical
 from meshsweep.errors import InputError
 from meshsweep.importing.jobs import JobRow
 from meshsweep.jobs.entries import Edit
 from meshsweep.jobs.flags import is_label, key_of
-from meshsweep.plan.space import as_its_trainer_runs, experiment_of
 from meshsweep.spec.run import Run
 from meshsweep.spec.secrets import secret_spans
 from meshsweep.table.run_table import run_if_described
@@ -34,10 +34,6 @@ def _applied(edits: Iterable[Edit]) -> Texts:
     return texts
 
 
-def _canonical(run: Run) -> object:
-    return as_its_trainer_runs(run.with_layout(run.layout.collapsed(run.shape)), experiment_of(run)).identity
-
-
 def _empty_words(read: JobRow) -> int:
     return sum(not word for words in read.job.flags.words.values() for word in words)
 
@@ -47,7 +43,7 @@ def _is_right(before: JobRow, after: JobRow, changes: Mapping[str, Any], new: Ru
     if run and new.layout.attention == before.row["attention"]:
         # A script that loses its only flag of an old release still runs under that release's attention.
         run = run.with_layout(replace(run.layout, attention=new.layout.attention))
-    if after.unsettled or not run or _canonical(run) != _canonical(new) or after.job.differing(changes):
+    if after.unsettled or not run or canonical(run).identity != canonical(new).identity or after.job.differing(changes):
         return False
     # A variable that was edited may set something else too, or make the script give up.
     entries = ((key, old, after.job.entry(key)) for key, old in before.job.flags.entries.items() if not is_label(key))

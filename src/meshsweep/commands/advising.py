@@ -123,12 +123,15 @@ class Consultation:
         if not name:
             raise InputError("give the job's script, its config or its log")
         if inputs.jobs:
-            # The log gives what the files leave open.
-            is_open = read_job(name, supplied, system, inputs.jobs[1:]).unsettled.keys() - {"model"}
-            logged = {column: value for column, value in completed(results).items() if column in is_open}
-            supplied = replace(supplied, columns=logged | supplied.columns)
             read = functools.partial(read_job, name, supplied, system, inputs.jobs[1:])
-            if (found := read({})).unsettled:
+            found = read({})
+            # The log gives what the files leave open.
+            is_open = found.unsettled.keys() - {"model"}
+            if logged := {column: value for column, value in completed(results).items() if column in is_open}:
+                supplied = replace(supplied, columns=logged | supplied.columns)
+                read = functools.partial(read_job, name, supplied, system, inputs.jobs[1:])
+                found = read({})
+            if found.unsettled:
                 raise InputError(f"{name}: {'; '.join(found.open_points)}. Add {found.remedy}")
             for path in found.job.unused:
                 warn(f"{path} is left out, since {name} names no such file")

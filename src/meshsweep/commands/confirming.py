@@ -5,12 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshsweep.advice.advice import Advice
-from meshsweep.advice.layouts import allowed_values, broken_rules
+from meshsweep.advice.layouts import allowed_values, broken_rules, canonical
 from meshsweep.commands.question import Question, Site, sweep_config
 from meshsweep.errors import InputError
 from meshsweep.jobs.documents import flattened, nested
 from meshsweep.jobs.job import Job
-from meshsweep.plan.space import as_its_trainer_runs, experiment_of
 from meshsweep.shell.traced import HOLE
 from meshsweep.spec.layout import AXES, FOLLOWING_AXES, FREE_AXES
 from meshsweep.spec.secrets import is_secret
@@ -32,7 +31,7 @@ def sweep_of_advice(advice: Advice, site: Site, results: str) -> str:
     case, run = advice.case, advice.case.run
     if not case.format:
         raise InputError(f"meshsweep cannot start {run.trainer}; write a config with trainer: command")
-    own = as_its_trainer_runs(run.with_layout(run.layout.collapsed(run.shape)), experiment_of(run))
+    own = canonical(run)
     axes: dict[str, Any] = {name: list(values) for name, values in allowed_values(case).items() if values}
     kept = (name for name in AXES if name not in (*FREE_AXES, *FOLLOWING_AXES))
     axes |= {name: value for name in kept if (value := getattr(own.layout, name)) != AXES[name].default}

@@ -14,6 +14,12 @@ _PASSED_ON = ("ntasks-per-node", "gpus-per-node", "gpus-per-task", "gpus", "cpus
 _OF_PBS = {"q": "partition", "A": "account"}
 
 
+def head_of(script: str) -> str:
+    """The comments and empty lines before its first command."""
+    head = re.match(r"(?:[ \t]*(?:#.*)?\n)*", script)
+    return head[0] if head else ""
+
+
 def slurm_options(words: Sequence[str]) -> dict[str, str]:
     """SLURM's options by their long names. An option without a value maps to the empty string."""
     options, name = dict[str, str](), ""
@@ -43,9 +49,9 @@ class Request(NamedTuple):
     @staticmethod
     def of_script(text: str) -> "Request":
         """Schedulers stop reading at the first command."""
-        head = re.match(r"(?:[ \t]*(?:#.*)?\n)*", text + "\n")
+        head = head_of(text + "\n")
         options: dict[str, str] = {}
-        for scheduler, line in re.findall(r"^#(SBATCH|PBS)[ \t]+(.*)", head[0] if head else "", re.MULTILINE):
+        for scheduler, line in re.findall(r"^#(SBATCH|PBS)[ \t]+(.*)", head, re.MULTILINE):
             try:
                 words = shlex.split(line, comments=True)
             except ValueError:

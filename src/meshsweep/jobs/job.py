@@ -9,7 +9,7 @@ from meshsweep.errors import InputError
 from meshsweep.jobs.documents import Toml, Yaml, nested
 from meshsweep.jobs.entries import Edit, Entry, Section, Unsettled, insertion, replacement
 from meshsweep.jobs.flags import Flags, key_of
-from meshsweep.jobs.header import Request
+from meshsweep.jobs.header import Request, head_of
 from meshsweep.jobs.launchers import Launcher, split
 from meshsweep.shell.files import Files, locate
 from meshsweep.shell.script import Command
@@ -39,8 +39,7 @@ class _Variables:
         self.entries = {name: Entry(value.text, text=value) for name, value in values if value}
 
     def edits(self, changes: Mapping[str, Any], at_use: bool) -> list[Edit]:
-        head = re.match(r"(?:[ \t]*(?:#.*)?\n)*", self._script.text)
-        start, edits = self._script[head.end() if head else 0 :].start, list[Edit]()
+        start, edits = self._script[len(head_of(self._script.text)) :].start, list[Edit]()
         for name, value in changes.items():
             if name in self.entries:
                 edits += replacement(self.entries[name], value, at_use=False)
